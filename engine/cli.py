@@ -1,0 +1,44 @@
+"""The `viewmill` command."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from ..errors import UserError
+
+# Command → its module in `commands`, whose docstring is its help.
+COMMANDS = {
+    "train": "train",
+    "recipes": "recipes",
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "viewmill", description="Self-supervised training, from files to a backbone."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module_name in COMMANDS.items():
+        module = import_module(f".commands.{module_name}", __package__)
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        command.set_defaults(run=module.run, settings=None)
+        module.arguments(command)
+    return parser
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    options, rest = build_parser().parse_known_args(words)
+    try:
+        if options.settings is not None:
+            options.settings = rest
+        elif rest:
+            raise UserError(f"Unknown arguments: {' '.join(rest)}")
+        options.run(options)
+    except UserError as error:
+        sys.exit(f"viewmill: {error}")
+    except KeyboardInterrupt as interrupt:
+        sys.exit(128 + getattr(interrupt, "signal", signal.SIGINT))

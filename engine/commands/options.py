@@ -1,0 +1,74 @@
+"""Arguments and output that several commands share."""
+
+import argparse
+import json
+from typing import Any
+
+from ...errors import UserError
+
+# Taken as typed: YAML would read a folder named 007 or `no` as something else.
+TEXT_SETTINGS = ("data", "val", "out", "weights", "backbone")
+
+
+def add_recipe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--recipe", required=True, metavar="NAME|FILE", help="`viewmill recipes` lists the names"
+    )
+    parser.set_defaults(settings=[])
+    parser.epilog = "Any key of the recipe can be set too, such as --optimiser.lr 0.1. `viewmill recipes NAME` shows them."
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
+
+
+def parse_settings(words: list[str]) -> dict[str, Any]:
+    """`--a.b-c VALUE` and `--a.b-c=VALUE` as {"a.b_c": value}, with values read as YAML."""
+    import yaml
+
+    settings, remaining = {}, iter(words)
+    for word in remaining:
+        if not word.startswith("--"):
+            raise UserError(f"Expected a --key, but found {word!r}.")
+        key, equals, text = word[2:].partition("=")
+        text = text if equals else next(remaining, "--")
+        if text.startswith("--"):
+            raise UserError(f"--{key} needs a value.")
+        key = key.replace("-", "_")
+        try:
+            settings[key] = text if key in TEXT_SETTINGS else yaml.safe_load(text)
+        except yaml.YAMLError as error:
+            raise UserError(f"The value of --{key}, {text!r}, cannot be read.") from error
+    return settings
+
+
+def show(result: dict[str, Any], as_json: bool) -> None:
+    """A result on standard output."""
+    print(json.dumps(result) if as_json else "\n".join(_lines(result, "")))
+
+
+def _lines(result: dict[str, Any], indent: str) -> list[str]:
+    def text(value: Any) -> str:
+        if isinstance(value, list | tuple):
+            return ", ".join(map(text, value))
+        return (
+            f"{value:.4g}"
+            if isinstance(value, float)
+            else str(value)
+            if str(value).isprintable()
+            else repr(value)
+        )
+
+    lines = []
+    for key, value in result.items():
+        if isinstance(value, dict):
+            lines += [f"{indent}{text(key)}:{'' if value else ' none'}", *_lines(value, indent + "  ")]
+        else:
+            lines.append(f"{indent}{text(key)}: {text(value)}")
+    return lines

@@ -1,0 +1,242 @@
+"""The training loop, for every method and every kind of data."""
+
+import time
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..distributed import rank, ranks
+from ..errors import UserError
+from ..evaluation.encoder import WEIGHTS_FILE
+from ..files import write_text
+from ..methods import Method, Output, Setup
+from ..pipelines.plan import Order
+from ..pipelines.progress import Progress, say
+from .checkpoints import CheckpointWriter, read_latest
+from .config import Config
+from .launch import DTYPES, Team, start_accelerator, stop_requests
+from .monitors import Monitors
+from .pace import REMEDIES, Pace, limiting_stage
+from .run_folder import RunFolder
+from .step import Stepper, section
+from .tasks import find_task
+
+MOST_SKIPPED_IN_A_ROW = 50
+
+
+class Interrupted(KeyboardInterrupt):
+    """The run was asked to stop, and has saved."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
+
+
+class Training:
+    def __init__(self, config: Config, method_class: type[Method], network: nn.Module | None = None) -> None:
+        if config.data is None or config.out is None:
+            raise UserError(f"{'--out' if config.data else '--data'} is required.")
+        self.config, self.out = config, config.out.expanduser()
+        self._method_class, self._evaluating_seconds = method_class, 0.0
+        self.accelerator, self.precision = start_accelerator(config)
+        self.device, self.first, self.team = self.accelerator.device, rank() == 0, Team()
+        torch.manual_seed(config.seed)
+        self.task = find_task(method_class.domain)(config, self.device, DTYPES[self.precision], network)
+        self.order = Order(self.task.samples, config.batch_size, config.seed, rank(), ranks())
+        self.steps = config.steps or config.epochs * self.order.steps_per_epoch
+        self.method = self._build_method()
+        self.folder = RunFolder(self.out)
+
+    def _build_method(self) -> Method:
+        config, backbone = self.config, self.task.backbone
+        if 2 * config.chunks > len(self.order.places):
+            raise UserError(
+                f"Each process has {len(self.order.places)} samples a step, too few for {config.chunks} chunk(s)."
+            )
+        backbone.chunks = config.chunks
+        backbone.keeps_statistics = backbone.pretrained and config.continuing.keep_statistics
+        sweep = lambda step, augmented: self.task.sweep(self.order, step, augmented)  # noqa: E731
+        setup = Setup(
+            self.task.samples, config.batch_size, self.steps, self.task.views, sweep, self.task.facts
+        )
+        return self._method_class(config.method, backbone, setup)
+
+    def say(self, message: str) -> None:
+        if self.first and message:
+            say(message)
+
+    def run(self) -> None:
+        with ExitStack() as held:
+            if self._admit(held):
+                self.say(f"{self.out} is a finished run of these settings. It is left as it is.")
+                return
+            choice = self.task.open_loader(self.out)
+            self.stepper = Stepper(self.method, self.config, self.device, self.accelerator)
+            self.monitors = Monitors(self.method, self.task.labels, self.config.monitor, self.device)
+            self.writer = CheckpointWriter(self.out, self.config.checkpoint)
+            start = self._resume()
+            hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+            if self.first:
+                self.folder.begin(
+                    start,
+                    {"loader": choice, "device": hardware, "ranks": ranks(), "precision": self.precision},
+                )
+            self.say(f"{self.task.describe()}\nLoader: {choice}")
+            self.say(
+                f"{type(self.method).__name__} on {ranks()} × {hardware}, {self.precision}, global batch {self.config.batch_size}"
+            )
+            self.say(self.method.describe())
+            self._train(start)
+            self._finish()
+
+    def _admit(self, held: ExitStack) -> bool:
+        """Lock and check the folder. True if its run is finished. A refusal ends every rank."""
+        verdict: bool | str = False
+        if self.first:
+            try:
+                held.enter_context(self.folder)
+                settings = self.config.model_dump(mode="json")
+                data = {"samples": self.task.samples, "fingerprint": self.task.fingerprint()}
+                self.folder.admit(settings, data)
+                self.folder.record |= {"settings": settings, "data": data, "steps": self.steps}
+                verdict = self.folder.is_finished
+            except UserError as error:
+                verdict = str(error)
+        verdict = self.team.collect(verdict)[0]
+        if isinstance(verdict, str):
+            raise UserError(verdict)
+        return verdict
+
+    def _resume(self) -> int:
+        tensors, description = read_latest(self.out) or ({}, {"step": 0})
+        if len(set(self.team.collect(description["step"]))) > 1:
+            raise UserError(
+                f"The machines see different checkpoints in {self.out}. Put it on a shared file system."
+            )
+        if tensors:
+            self.stepper.restore(tensors, description)
+            if self.monitors.probe is not None and (probe := section(tensors, "probe/")):
+                self.monitors.probe.load_state_dict(probe)
+            self.say(f"Resuming from step {description['step']:,}.")
+        self._earlier_seconds = description.get("seconds", {})
+        return description["step"]
+
+    def _train(self, start: int) -> None:
+        monitor = self.config.monitor
+        every = monitor.every or min(max(self.steps // 100, 1), 50)
+        evaluations = {self.steps * part // monitor.evaluations for part in range(1, monitor.evaluations)}
+        if self.steps < monitor.evaluations * self.order.steps_per_epoch:
+            evaluations = set()  # they would take longer than the training between them
+        if start == 0 and self.task.backbone.pretrained and monitor.evaluations:
+            self._evaluate(0, monitor.samples)
+        self.pace = Pace(self.task.stage_seconds, self.config.batch_size)
+        self.pace.totals.update(self._earlier_seconds)
+        self._healthy = start, float(self.stepper.skipped)
+        batches = self.pace.timed(self.task.batches(self.order, range(start, self.steps)))
+
+        with stop_requests() as request, Progress("step", self.steps, start, self.first) as self.progress:
+            for done, batch in enumerate(batches, start + 1):
+                output = self.stepper(batch, done - 1)
+                self.monitors.observe(batch)
+                if done == 1 and self.first:
+                    self.task.show(batch, self.folder.board)
+                if done % every == 0 or done in evaluations or done in (start + 1, self.steps):
+                    self._log(
+                        done, output, evaluate=done in evaluations, announce=done in (start + 1, self.steps)
+                    )
+                stop, due = self.team.highest(request.signal, self.first and self.writer.is_due(done))
+                if stop or due or done == self.steps:
+                    self._save(done)
+                if stop:
+                    self._wait_for_save()
+                    self.say(f"Stopped and saved at step {done:,}. Repeat the command to resume.")
+                    raise Interrupted(stop)
+
+    def _log(self, done: int, output: Output, evaluate: bool, announce: bool) -> None:
+        values = self.monitors.read(done, output) | {
+            "lr": self.stepper.rate,
+            "skipped": int(self.stepper.skipped),
+        }
+        values |= self.pace.read() | {"epoch": done / self.order.steps_per_epoch}
+        if evaluate:
+            values |= self._scores(done, self.config.monitor.samples)
+        if self.first:
+            self.folder.log(done, values)
+        self.say(values.get("alarm", ""))
+        loss = "non-finite" if values["loss"] is None else f"{values['loss']:.3f}"
+        rate = f"{values['samples_per_second']:,.0f} {self.task.unit}/s"
+        self.progress.update(
+            done, f"loss {loss}  {rate}  {values['data_wait']:.0%} waiting for data", announce
+        )
+        self._check_progress(done, values["skipped"])
+        self.pace.restart()
+
+    def _check_progress(self, done: int, skipped: int) -> None:
+        since, skipped_then = self._healthy
+        if skipped - skipped_then < done - since:
+            self._healthy = done, skipped
+        elif done - since >= min(MOST_SKIPPED_IN_A_ROW, self.steps):
+            raise UserError(
+                f"Every step since step {since} had a non-finite gradient. Lower optimiser.lr, or use --precision fp32."
+            )
+
+    def _scores(self, done: int, samples: int | None) -> dict[str, float]:
+        started = time.perf_counter()
+        scores = self.task.evaluate(samples, self.folder.board if self.first and samples is None else None)
+        self._evaluating_seconds += time.perf_counter() - started
+        if scores:
+            self.say(f"Step {done:,}: " + ", ".join(f"{name} {value:.2f}" for name, value in scores.items()))
+        return scores
+
+    def _evaluate(self, done: int, samples: int | None) -> dict[str, float]:
+        scores = self._scores(done, samples)
+        if self.first:
+            self.folder.update({"scores" if done else "starting_scores": scores})
+            for name, value in scores.items():
+                self.folder.board.add_scalar(name, value, done)
+        return scores
+
+    def _save(self, done: int) -> None:
+        if self.first:
+            tensors, values = self.stepper.state()
+            if self.monitors.probe is not None:
+                tensors |= {
+                    f"probe/{name}": value for name, value in self.monitors.probe.state_dict().items()
+                }
+            self.writer.save(
+                done,
+                tensors,
+                values | {"seconds": dict(self.pace.totals), "encoder": self.task.encoder.description()},
+            )
+
+    def _wait_for_save(self) -> None:
+        self.writer.wait()
+        self.team.highest(0)  # a launcher kills the other ranks as soon as one exits
+
+    def _finish(self) -> None:
+        self._wait_for_save()
+        bad: dict[str, Any] = {
+            name: why for found in self.team.collect(self.task.bad_files()) for name, why in found.items()
+        }
+        if self.config.monitor.evaluations:
+            self._evaluate(self.steps, None)
+        outputs = self.task.write_outputs(self.method, self.order, self.out if self.first else None)
+        if self.first:
+            if bad:
+                write_text(
+                    self.out / "bad-files.txt",
+                    "".join(f"{name}: {why}\n" for name, why in sorted(bad.items())),
+                )
+                say(
+                    f"{len(bad)} bad file(s) were replaced by other images. They are listed in {self.out / 'bad-files.txt'}."
+                )
+            limit = limiting_stage(self.pace.totals)
+            seconds = {**self.pace.totals, "evaluation": self._evaluating_seconds}
+            scores = self.folder.record.get("scores", {}) | outputs
+            self.folder.update({"seconds": seconds, "limit": limit, "bad_files": len(bad), "scores": scores})
+            self.task.encoder.save(self.out / WEIGHTS_FILE)
+            say(
+                f"The limit was the {limit} stage: {REMEDIES[limit]}.\nThe backbone is in {self.out / WEIGHTS_FILE}."
+            )
+        self.team.highest(0)

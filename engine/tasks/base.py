@@ -1,0 +1,68 @@
+"""What the loop needs to know of a kind of data."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ...evaluation.encoder import Encoder
+from ...methods import Method
+from ...models.backbone import Backbone
+from ...pipelines.plan import Order
+from .. import config
+
+
+class Task(ABC):
+    Config: ClassVar[type[config.Config]]
+    unit: ClassVar[str]  # what the progress line counts
+
+    samples: int
+    views: tuple[int, ...] = (2,)
+    encoder: Encoder
+    labels: Tensor | None = None  # by sample id, for the online probe
+    facts: Any = None  # becomes the method's `setup.data`
+
+    def __init__(
+        self, settings: Any, device: torch.device, dtype: torch.dtype, network: nn.Module | None
+    ) -> None:
+        """Check the data and build the backbone. Slow preparation belongs in `open_loader`."""
+        self.config, self.device, self.dtype = settings, device, dtype
+        self.stage_seconds: Counter[str] = Counter()
+
+    @property
+    def backbone(self) -> Backbone:
+        return self.encoder.backbone
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def fingerprint(self) -> str: ...
+
+    def open_loader(self, run: Path) -> str:
+        """Get ready to give batches, and say how they will be made."""
+        return "the data is held on the device"
+
+    @abstractmethod
+    def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Any]: ...
+
+    def sweep(self, order: Order, step: int, augmented: bool) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def evaluate(self, samples: int | None, board: Any) -> dict[str, float]:
+        """Scores on at most `samples` samples, where the data allows any. Every rank calls it."""
+        return {}
+
+    def show(self, batch: Any, board: Any) -> None:  # noqa: B027 (optional)
+        """Put a sample of the views on TensorBoard."""
+
+    def bad_files(self) -> dict[str, str]:
+        return {}
+
+    def write_outputs(self, method: Method, order: Order, run: Path | None) -> dict[str, float]:
+        """Write what the method makes besides a backbone, and return its scores. Only the first rank gets `run`."""
+        return {}

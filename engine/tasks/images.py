@@ -1,0 +1,141 @@
+"""Images."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+from torch import nn
+
+from ...evaluation.features import LabelledPair
+from ...evaluation.image_encoder import ImageEncoder, is_public_name, load_image_encoder
+from ...evaluation.knn import knn_accuracy
+from ...evaluation.pictures import contact_sheet, displayable
+from ...pipelines.augment import Backend
+from ...pipelines.batch import Batch
+from ...pipelines.feed import ImageFeed, Preprocessing
+from ...pipelines.loaders import LoaderName, Loading
+from ...pipelines.pixels import RGB
+from ...pipelines.plan import Order
+from ...pipelines.sources import Source, open_source
+from ...pipelines.survey import Statistics, measure, survey
+from ...pipelines.views import View, by_resolution
+from ...pipelines.workers import Workers
+from ...settings import Settings
+from ..config import Config
+from .base import Task
+
+PROJECTED = 1000  # points in TensorBoard's projector
+
+
+class Normalise(Settings):
+    """For 8-bit RGB. Other data is normalised by the statistics of its own bands."""
+
+    mean: tuple[float, float, float]
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+
+
+def _without_removed(views: Any) -> Any:
+    return (
+        {name: view for name, view in views.items() if view is not None} if isinstance(views, dict) else views
+    )
+
+
+class ImageConfig(Config):
+    views: Annotated[dict[str, View], BeforeValidator(_without_removed), Field(min_length=1)]
+    normalise: Normalise | None = None  # default: measured
+    centre_share: float = Field(0.875, gt=0, le=1)  # of the shorter side, in the view used for evaluation
+    channels: PositiveInt | None = None  # default: the data's
+    bits: Annotated[Literal[8, 16], BeforeValidator(int)] | None = None
+    loader: LoaderName = "auto"
+    loading: Loading = Loading()
+    augment: Backend = "fused"
+
+
+def preprocessing_for(config: ImageConfig, source: Source) -> Preprocessing:
+    workers = Workers(config.loading.threads)
+    found = survey(source, workers, config.channels, config.bits).format
+    given = config.normalise if found == RGB else None
+    statistics = Statistics(given.mean, given.std) if given else measure(source, found, workers)
+    return Preprocessing(found, statistics, next(iter(config.views.values())).size, config.centre_share)
+
+
+def open_feed(
+    config: ImageConfig,
+    source: Source,
+    preprocessing: Preprocessing,
+    device: torch.device,
+    dtype: torch.dtype,
+    scratch: Path | None,
+) -> ImageFeed:
+    views = list(config.views.values())
+    return ImageFeed(
+        source, views, preprocessing, device, dtype, config.loader, config.loading, config.augment, scratch
+    )
+
+
+class ImageTask(Task):
+    Config = ImageConfig
+    unit = "images"
+    encoder: ImageEncoder
+
+    def __init__(
+        self, config: ImageConfig, device: torch.device, dtype: torch.dtype, network: nn.Module | None
+    ) -> None:
+        super().__init__(config, device, dtype, network)
+        assert config.data is not None
+        self.source = open_source(config.data)
+        self.samples, self.labels = len(self.source), torch.tensor(self.source.labels)
+        self.views = tuple(each.count for each in by_resolution(config.views.values()))
+        labelled = len(self.source.classes) > 1 or config.val is not None
+        self._pair = (
+            LabelledPair(self.source, open_source(config.val) if config.val else None) if labelled else None
+        )
+
+        wanted = preprocessing_for(config, self.source)
+        start = config.weights or (config.backbone if is_public_name(config.backbone) else None)
+        if start:
+            self.encoder = load_image_encoder(start, wanted, config.backbone, network)
+            self.backbone.pretrained = True
+        else:
+            self.encoder = ImageEncoder.untrained(network or config.backbone or "resnet18", wanted)
+        self.encoder.check_sizes({view.size for view in config.views.values()})
+        self.facts = self.encoder.preprocessing
+
+    def describe(self) -> str:
+        classes = f" in {len(self.source.classes):,} classes" if len(self.source.classes) > 1 else ""
+        return f"{self.samples:,} images{classes}, {self.facts.format}; backbone {self.encoder.architecture.name}"
+
+    def fingerprint(self) -> str:
+        return self.source.fingerprint()
+
+    def open_loader(self, run: Path) -> str:
+        # Half precision would merge neighbouring levels of deep images before the network sees them.
+        dtype = torch.promote_types(self.dtype, torch.float32) if self.facts.format.bits > 8 else self.dtype
+        self.feed = open_feed(self.config, self.source, self.facts, self.device, dtype, run)
+        self.stage_seconds = self.feed.reader.seconds
+        return self.feed.choice
+
+    def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Batch]:
+        return self.feed.batches(order, steps)
+
+    def evaluate(self, samples: int | None, board: Any) -> dict[str, float]:
+        if self._pair is None:
+            return {}
+        train, val = self._pair.embed(self.encoder, self.device, samples)
+        if not len(train.labels) or not len(val.labels):
+            return {}
+        if board is not None:
+            shown = torch.linspace(0, len(val.labels) - 1, min(PROJECTED, len(val.labels))).long()
+            names = [" ".join(self.source.classes[label].split()) for label in val.labels[shown].tolist()]
+            board.add_embedding(val.features[shown].cpu(), names, tag="features")
+        return {"knn_top1": knn_accuracy(train, val, temperature=self.encoder.knn_temperature)}
+
+    def show(self, batch: Batch, board: Any) -> None:
+        columns = [displayable(view[:8], self.facts) for view in batch.views]
+        board.add_image("views", np.asarray(contact_sheet(columns)), 1, dataformats="HWC")
+
+    def bad_files(self) -> dict[str, str]:
+        return {self.source.name(image): why for image, why in self.feed.reader.bad.items()}

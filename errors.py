@@ -1,0 +1,16 @@
+"""The errors that the command line reports without a traceback."""
+
+import importlib
+from types import ModuleType
+
+
+class UserError(Exception):
+    """Something the user can put right. The message names the cause."""
+
+
+def import_extra(module: str, install: str) -> ModuleType:
+    """Import an optional library, or say which command installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f"{module} cannot be imported ({error}). Install it with: {install}") from error

@@ -1,0 +1,1 @@
+"""Probes, metrics, embedding, export and the report."""

@@ -1,0 +1,88 @@
+"""A backbone together with all that is needed to use it, and how the two are stored."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UserError
+from ..models.backbone import Backbone
+from ..tensor_files import read_tensors, write_tensors
+
+WEIGHTS_FILE = "backbone.safetensors"
+IN_CHECKPOINT = "method/backbone.net."
+
+
+class Encoder(ABC):
+    backbone: Backbone
+
+    @abstractmethod
+    def description(self) -> dict[str, Any]:
+        """JSON from which the encoder can be built again. Its `domain` names the kind of data."""
+
+    def save(self, path: Path) -> None:
+        write_tensors(path, self.backbone.net.state_dict(), {"encoder": self.description()})
+
+
+def read_weights(where: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """A backbone's weights and description, from a file, a finished run, or a running one's latest checkpoint."""
+    if where.is_dir():
+        candidates = [*sorted(where.glob("checkpoints/step-*.safetensors")), *where.glob(WEIGHTS_FILE)]
+        if not candidates:
+            raise UserError(f"{where} holds no {WEIGHTS_FILE} and no checkpoint.")
+        where = candidates[-1]
+    if where.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt", ".pkl"):
+        raise UserError(
+            f"{where} is a pickle, which can run code when it is read. Convert it to safetensors first."
+        )
+    tensors, description = read_tensors(where)
+    if "step" in description:
+        tensors = {
+            name.removeprefix(IN_CHECKPOINT): value
+            for name, value in tensors.items()
+            if name.startswith(IN_CHECKPOINT)
+        }
+    return tensors, description.get("encoder", {})
+
+
+def load_strictly(net: nn.Module, tensors: Mapping[str, Tensor], origin: object) -> None:
+    """Every weight of `net` must be there with its shape, and nothing else: a partial load is an error."""
+    wanted = net.state_dict()
+    faults = {
+        "missing": [
+            name for name in wanted if name not in tensors and not name.endswith("num_batches_tracked")
+        ],
+        "unexpected": [name for name in tensors if name not in wanted],
+        "of another shape": [
+            name for name in wanted if name in tensors and tensors[name].shape != wanted[name].shape
+        ],
+    }
+    if found := [f"{len(names)} {fault}, such as {names[0]}" for fault, names in faults.items() if names]:
+        raise UserError(f"The weights in {origin} do not fit the backbone: {'; '.join(found)}.")
+    net.load_state_dict({**wanted, **tensors})
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients. Compiled passes run eagerly, sparing a compilation for each batch size."""
+    was_training = network.training
+    compiled = [
+        (layer, {name: vars(layer).pop(name) for name in ("pooled", "last_map") if name in vars(layer)})
+        for layer in network.modules()
+    ]
+    network.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        network.train(was_training)
+        for layer, passes in compiled:
+            vars(layer).update(passes)
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -1,0 +1,67 @@
+"""Weighted k-nearest-neighbour classification by cosine, in bounded memory."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .features import Labelled
+
+QUERY_ROWS = 512
+BANK_ROWS = 65536
+GROUP = 16
+
+
+def _largest(similarities: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Exact top-k of each row. The k largest lie in the k groups with the largest maxima, so only those are searched."""
+    rows, width = similarities.shape
+    groups = width // GROUP
+    if groups < 2 * k:
+        return similarities.topk(min(k, width), sorted=False)
+    # A group takes every `groups`-th column, so that its maximum is taken across vectors.
+    best = (
+        similarities[:, : groups * GROUP].unflatten(1, (GROUP, groups)).amax(1).topk(k, sorted=False).indices
+    )
+    members = torch.arange(0, groups * GROUP, groups, device=best.device)[:, None] + best[:, None]
+    rest = torch.arange(groups * GROUP, width, device=best.device).expand(rows, -1)
+    candidates = torch.cat([members.flatten(1), rest], 1)
+    values, places = similarities.gather(1, candidates).topk(k, sorted=False)
+    return values, candidates.gather(1, places)
+
+
+@torch.no_grad()
+def nearest(bank: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The cosines and bank rows of each query's k nearest, best first."""
+    bank, k = F.normalize(bank), min(k, len(bank))
+    scratch = bank.new_empty(min(QUERY_ROWS, len(queries)) * min(BANK_ROWS, len(bank)))
+    results = []
+    for block in queries.split(QUERY_ROWS):
+        block, found = F.normalize(block), []
+        for start in range(0, len(bank), BANK_ROWS):
+            part = bank[start : start + BANK_ROWS]
+            values, rows = _largest(
+                torch.mm(block, part.T, out=scratch[: len(block) * len(part)].view(len(block), -1)), k
+            )
+            found.append((values, rows + start))
+        values, rows = (torch.cat(each, 1) for each in zip(*found, strict=True))
+        values, places = values.topk(k)
+        results.append((values, rows.gather(1, places)))
+    values, rows = (torch.cat(each) for each in zip(*results, strict=True))
+    return values, rows
+
+
+def knn_predict(bank: Labelled, queries: Tensor, k: int = 200, temperature: float = 0.07) -> Tensor:
+    """Each neighbour votes for its class with weight exp(cosine / temperature). Ties go to the lowest class."""
+    cosines, rows = nearest(bank.features, queries, k)
+    weights, classes = ((cosines - cosines[:, :1]) / temperature).exp(), int(bank.labels.max()) + 1
+    blocks = zip(bank.labels[rows].split(QUERY_ROWS), weights.split(QUERY_ROWS), strict=True)
+    return torch.cat(
+        [
+            votes.new_zeros(len(votes), classes).scatter_add_(1, labels, votes).argmax(1)
+            for labels, votes in blocks
+        ]
+    )
+
+
+def knn_accuracy(train: Labelled, val: Labelled, k: int = 200, temperature: float = 0.07) -> float:
+    """Top-1, in percent."""
+    return 100 * (knn_predict(train, val.features, k, temperature) == val.labels).double().mean().item()

@@ -1,0 +1,43 @@
+"""Views as pictures that a person can look at."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from ..pipelines.feed import Preprocessing
+
+GAP = 4
+SMALLEST_CELL = 96
+SHOWN_DEVIATIONS = 2.5
+
+
+def displayable(views: Tensor, preprocessing: Preprocessing) -> NDArray[np.uint8]:
+    """Normalised (views, channels, h, w) as RGB. Deep data is stretched, and of many bands the first three are shown."""
+    views = views.detach().float().cpu().movedim(1, -1)
+    if preprocessing.format.bits == 8:
+        views = views * torch.tensor(preprocessing.statistics.std) + torch.tensor(
+            preprocessing.statistics.mean
+        )
+    else:
+        views = 0.5 + views / (2 * SHOWN_DEVIATIONS)
+    bands = [min(band, views.shape[-1] - 1) for band in range(3)]
+    return (255 * views[..., bands].clamp(0, 1)).round().byte().numpy()
+
+
+def contact_sheet(columns: Sequence[NDArray[np.uint8]]) -> Image.Image:
+    """Each column is (rows, height, width, 3). Small pictures are enlarged by a whole factor, without smoothing."""
+    height = max(column.shape[1] for column in columns)
+    zoom = -(-SMALLEST_CELL // height)
+    lefts = np.cumsum([GAP, *(column.shape[2] * zoom + GAP for column in columns)]).tolist()
+    sheet = Image.new("RGB", (lefts[-1], GAP + len(columns[0]) * (height * zoom + GAP)), "white")
+    for left, column in zip(lefts, columns, strict=False):
+        for row, picture in enumerate(column):
+            sheet.paste(
+                Image.fromarray(picture.repeat(zoom, 0).repeat(zoom, 1)),
+                (left, GAP + row * (height * zoom + GAP)),
+            )
+    return sheet

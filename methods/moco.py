@@ -1,0 +1,67 @@
+"""MoCo v1 and v2 (He et al. 2020; Chen et al. 2020): a momentum encoder, and a queue of its keys as negatives."""
+
+import math
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import nn
+
+from ..models.backbone import Backbone, momentum_copy
+from ..models.heads import mlp
+from ..pipelines.batch import Batch
+from ..settings import Share
+from .base import Method, MethodConfig, Output, Setup
+from .ops import Queue, momentum_update, queue_infonce, unit
+from .shuffled_norm import encode_shuffled, group_batch_norms
+
+
+class MoCo(Method):
+    class Config(MethodConfig):
+        temperature: PositiveFloat = 0.2
+        momentum: Share = 0.999
+        queue: PositiveInt = 65536
+        width: PositiveInt = 128
+        hidden_layer: bool = True  # v2's head; v1's is linear
+        symmetric: bool = False
+        norm_groups: PositiveInt = 8
+
+    shares_batch_norm = False
+    remedy = "raise method.momentum or method.norm_groups, or lower optimiser.lr"
+
+    def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
+        super().__init__(config, backbone, setup)
+        hidden = [backbone.width] * config.hidden_layer
+        self.head = mlp(backbone.width, *hidden, config.width, norm=False, bias=True, last_bias=True)
+        group_batch_norms(self, config.norm_groups, setup.batch_size)
+        self.key_encoder = momentum_copy(self.query_encoder)
+        self.queue = Queue(setup.queue_length(config.queue), config.width)
+
+    @property
+    def query_encoder(self) -> nn.Module:
+        return nn.Sequential(self.backbone, self.head)
+
+    def forward(self, batch: Batch) -> Output:
+        first, second = batch.views
+        pairs = [(first, second), (second, first)] if self.config.symmetric else [(first, second)]
+        queries = [self.query_encoder(view) for view, _ in pairs]
+        with torch.no_grad():
+            keys = [unit(encode_shuffled(self.key_encoder, view, batch)) for _, view in pairs]
+
+        loss = len(pairs) * queue_infonce(
+            torch.cat(queries), torch.cat(keys), self.queue.keys, self.config.temperature
+        )
+        chance = len(pairs) * math.log(1 + len(self.queue.slots)) if self.queue.is_full else None
+        for each in keys:
+            self.queue.push(each)
+        return Output(loss, queries[0], chance)
+
+    def after_update(self, step: int) -> None:
+        momentum_update(self.key_encoder, self.query_encoder, self.config.momentum)
+
+    def describe(self) -> str:
+        return describe_negatives(len(self.queue.slots), self.config.queue)
+
+
+def describe_negatives(length: int, wanted: int) -> str:
+    cut = f" (cut from {wanted:,} to a quarter of the data set)" if length < wanted else ""
+    return f"{length:,} negatives in the queue{cut}"

@@ -1,0 +1,30 @@
+"""The maths that methods share. Everything here also works without the trainer.
+
+Each operation runs in Triton on CUDA and in tiled torch elsewhere, in float32 or wider whatever autocast says,
+and spans all ranks when torch.distributed is initialised.
+"""
+
+from ...distributed import gather
+from .contrast import batch_infonce, log_partition, nt_xent, queue_infonce
+from .lars import LARS
+from .momentum import annealed_momentum, momentum_update
+from .precision import full_precision, unit
+from .queue import Queue
+from .sinkhorn import sinkhorn
+from .swapped import swapped_loss
+
+__all__ = [
+    "LARS",
+    "Queue",
+    "annealed_momentum",
+    "batch_infonce",
+    "full_precision",
+    "gather",
+    "log_partition",
+    "momentum_update",
+    "nt_xent",
+    "queue_infonce",
+    "sinkhorn",
+    "swapped_loss",
+    "unit",
+]

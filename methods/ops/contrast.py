@@ -1,0 +1,68 @@
+"""InfoNCE against a batch, a queue or a bank. The logit matrix is never stored."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ...distributed import gather, rank
+from .backend import backend_for
+from .precision import full_precision, unit
+
+
+class _LogPartition(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, own: int | None) -> Tensor:
+        log_sums, mean_keys = backend_for(queries).attend(queries, keys, own)
+        # The queries' gradient is complete already, so a queue may be overwritten before backward.
+        ctx.save_for_backward(mean_keys, *((queries, keys, log_sums) if ctx.needs_input_grad[1] else ()))
+        ctx.own = own
+        return log_sums
+
+    @staticmethod
+    @once_differentiable
+    @full_precision
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        mean_keys, *for_keys = ctx.saved_tensors
+        key_gradient = None
+        if for_keys:
+            queries, keys, log_sums = for_keys
+            key_gradient = backend_for(keys).key_gradient(
+                queries, keys, ctx.own, log_sums, upstream.contiguous()
+            )
+        return upstream[:, None] * mean_keys, key_gradient, None
+
+
+@full_precision
+def log_partition(queries: Tensor, keys: Tensor, own: int | None = None) -> Tensor:
+    """log Σ_j exp(queries[i] · keys[j]) for each i. With `own`, query i leaves out key own + i."""
+    if queries.ndim != 2 or queries.shape[1:] != keys.shape[1:]:
+        raise ValueError(
+            f"Queries {tuple(queries.shape)} and keys {tuple(keys.shape)} must be rows of one width."
+        )
+    return _LogPartition.apply(queries.contiguous(), keys.to(queries.dtype).contiguous(), own)
+
+
+def nt_xent(first: Tensor, second: Tensor, temperature: float) -> Tensor:
+    """SimCLR's loss: each of the 2B views picks its twin from the other 2B − 1, over all ranks."""
+    views = unit(torch.cat([first, second]))
+    anchors = views / temperature
+    positives = (anchors * views.roll(len(first), 0)).sum(1)
+    return (log_partition(anchors, gather(views), own=rank() * len(views)) - positives).mean()
+
+
+def batch_infonce(
+    queries: Tensor, keys: Tensor, temperature: float, negatives: Tensor | None = None
+) -> Tensor:
+    """Query i picks key i from the keys and further `negatives` of all ranks. Both sides get gradients."""
+    anchors, keys = unit(queries) / temperature, unit(keys)
+    candidates = keys if negatives is None else torch.cat([keys, unit(negatives)])
+    return (log_partition(anchors, gather(candidates)) - (anchors * keys).sum(1)).mean()
+
+
+def queue_infonce(queries: Tensor, keys: Tensor, negatives: Tensor, temperature: float) -> Tensor:
+    """MoCo's loss: query i picks key i from among the unit rows of `negatives`. Only queries get gradients."""
+    anchors = unit(queries) / temperature
+    positives = (anchors * unit(keys.detach())).sum(1)
+    return (torch.logaddexp(positives, log_partition(anchors, negatives.detach())) - positives).mean()

@@ -1,0 +1,34 @@
+"""Losses need float32 or wider, and Accelerate autocasts the whole forward pass."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def widened(value: Any) -> Any:
+    narrow = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+    return value.float() if narrow else value
+
+
+def full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Run with autocast off, and with half-precision arguments raised to float32."""
+
+    @wraps(function)
+    def wrapper(*arguments: Any, **named: Any) -> Result:
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            return function(
+                *map(widened, arguments), **{name: widened(value) for name, value in named.items()}
+            )
+
+    return wrapper
+
+
+def unit(vectors: Tensor) -> Tensor:
+    return F.normalize(widened(vectors), dim=-1)

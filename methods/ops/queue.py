@@ -1,0 +1,42 @@
+"""A ring buffer of recent keys, whole and equal on every rank."""
+
+import torch
+from torch import Tensor, nn
+
+from ...distributed import gather
+from .precision import unit
+
+
+class Queue(nn.Module):
+    """Of any length, whatever the batch. The count of keys lives on the host, so nothing waits for the device."""
+
+    slots: Tensor
+
+    def __init__(self, length: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("slots", unit(torch.randn(length, width)))
+        self.pushed = 0
+
+    @property
+    def keys(self) -> Tensor:
+        """The filled slots, not copied, in no useful order."""
+        return self.slots[: self.pushed]
+
+    @property
+    def is_full(self) -> bool:
+        return self.pushed >= len(self.slots)
+
+    @torch.no_grad()
+    def push(self, keys: Tensor) -> None:
+        """Add every rank's keys in place of the oldest. A batch with a non-finite value leaves the slots as they are."""
+        keys = gather(keys.detach())
+        sound, newest = keys.isfinite().all(), keys[-len(self.slots) :]
+        self.pushed += len(keys)
+        places = torch.arange(self.pushed - len(newest), self.pushed, device=keys.device) % len(self.slots)
+        self.slots.index_copy_(0, places, torch.where(sound, newest.to(self.slots.dtype), self.slots[places]))
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.pushed, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.pushed = int(state)

@@ -1,0 +1,35 @@
+"""SimCLR (Chen et al. 2020): each view picks its twin out of the batch."""
+
+import math
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import nn
+
+from ..models.backbone import Backbone
+from ..models.heads import mlp, small_weights
+from ..pipelines.batch import Batch
+from .base import Method, MethodConfig, Output, Setup
+from .ops import nt_xent
+
+
+class SimCLR(Method):
+    class Config(MethodConfig):
+        temperature: PositiveFloat = 0.1
+        width: PositiveInt = 128
+        add_directions: bool = False  # the authors optimise twice the mean loss, and their rates assume it
+
+    def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
+        super().__init__(config, backbone, setup)
+        scale_only = nn.BatchNorm1d(config.width)
+        scale_only.bias.requires_grad_(False)
+        self.head = small_weights(mlp(backbone.width, backbone.width, config.width).append(scale_only))
+
+    def forward(self, batch: Batch) -> Output:
+        first, second = self.head(torch.cat([self.backbone(stack) for stack in batch.stacks])).chunk(2)
+        directions = 2 if self.config.add_directions else 1
+        loss = directions * nt_xent(first, second, self.config.temperature)
+        return Output(loss, first, chance=directions * math.log(2 * self.setup.batch_size - 1))
+
+    def describe(self) -> str:
+        return f"{2 * self.setup.batch_size - 2:,} negatives for each view"

@@ -1,0 +1,22 @@
+"""Projection and prediction heads."""
+
+from itertools import pairwise
+
+from torch import nn
+
+
+def mlp(*widths: int, norm: bool = True, bias: bool = False, last_bias: bool = False) -> nn.Sequential:
+    """Linear, batch norm and ReLU for each hidden width, then a last Linear."""
+    layers: list[nn.Module] = []
+    for before, after in pairwise(widths[:-1]):
+        layers += [nn.Linear(before, after, bias), *([nn.BatchNorm1d(after)] if norm else []), nn.ReLU(True)]
+    return nn.Sequential(*layers, nn.Linear(*widths[-2:], bias=last_bias))
+
+
+def small_weights(head: nn.Module, std: float = 0.01) -> nn.Module:
+    for layer in head.modules():
+        if isinstance(layer, nn.Linear):
+            nn.init.normal_(layer.weight, std=std)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+    return head

@@ -1,0 +1,184 @@
+"""Image backbones by name: the small net, torchvision's ResNets, timm's models and Hugging Face's."""
+
+import inspect
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UserError, import_extra
+from .backbone import Backbone, average_pool
+
+SMALL_WIDTHS = (32, 64, 128, 256)
+TORCHVISION_RESNET = re.compile(
+    r"(resnet(?:18|34|50|101|152)|resnext50_32x4d|resnext101_(?:32x8d|64x4d)|wide_resnet(?:50|101)_2)(-cifar)?"
+)
+TIMM, TRANSFORMERS, CUSTOM = "timm:", "transformers:", "custom"
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """All that is needed to build a network again without a download."""
+
+    name: str
+    channels: int = 3
+    options: dict[str, Any] = field(default_factory=dict)  # timm's arguments, or a transformers config
+
+
+class SmallNet(Backbone):
+    """Four convolutions, for checks of learning on a CPU. Strides replace pooling, which is slow there."""
+
+    net: nn.Sequential
+
+    def __init__(self, channels: int) -> None:
+        shapes = zip((channels, *SMALL_WIDTHS), SMALL_WIDTHS, (4, 3, 3, 3), (2, 2, 2, 1), strict=False)
+        blocks = [
+            nn.Sequential(
+                nn.Conv2d(before, after, side, stride, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU(True)
+            )
+            for before, after, side, stride in shapes
+        ]
+        super().__init__(nn.Sequential(*blocks))
+
+    def maps(self, images: Tensor) -> list[Tensor]:
+        return _each_output(self.net, images)
+
+
+class ResNet(Backbone):
+    net: Any
+
+    def __init__(self, name: str, channels: int, cifar: bool) -> None:
+        import torchvision
+
+        net = torchvision.models.get_model(name)
+        if cifar or channels != 3:
+            side, stride = (3, 1) if cifar else (7, 2)
+            net.conv1 = nn.Conv2d(channels, 64, side, stride, side // 2, bias=False)
+            nn.init.kaiming_normal_(net.conv1.weight, mode="fan_out", nonlinearity="relu")
+        if cifar:
+            net.maxpool = nn.Identity()
+        net.fc = nn.Identity()
+        super().__init__(net)
+
+    def maps(self, images: Tensor) -> list[Tensor]:
+        net = self.net
+        stem = net.maxpool(net.relu(net.bn1(net.conv1(images))))
+        return _each_output([net.layer1, net.layer2, net.layer3, net.layer4], stem)
+
+    def pooled(self, inputs: Tensor) -> Tensor:
+        return average_pool(self.maps(inputs)[-1])
+
+
+class Timm(Backbone):
+    net: Any
+
+    def maps(self, images: Tensor) -> list[Tensor]:
+        if not hasattr(self.net, "forward_intermediates"):
+            return [self.net.forward_features(images)]
+        return self.net.forward_intermediates(images, intermediates_only=True, norm=True)
+
+
+class Transformers(Backbone):
+    """Features are the class token where there is one, and otherwise the pooled last map."""
+
+    net: Any
+
+    def _run(self, images: Tensor, **options: bool) -> Any:
+        fixed_positions = "interpolate_pos_encoding" in inspect.signature(self.net.forward).parameters
+        return self.net(images, **options, **({"interpolate_pos_encoding": True} if fixed_positions else {}))
+
+    def pooled(self, inputs: Tensor) -> Tensor:
+        states = self._run(inputs).last_hidden_state
+        return average_pool(states) if states.ndim == 4 else states[:, 0]
+
+    def maps(self, images: Tensor) -> list[Tensor]:
+        output = self._run(images, output_hidden_states=True)
+        states = [*output.hidden_states[1:-1], output.last_hidden_state]
+        if states[-1].ndim == 4:
+            return states
+        grid = [side // self.net.config.patch_size for side in images.shape[2:]]
+        return [tokens[:, -grid[0] * grid[1] :].transpose(1, 2).unflatten(2, grid) for tokens in states]
+
+
+def _each_output(stages: Iterable[nn.Module], values: Tensor) -> list[Tensor]:
+    return [values := stage(values) for stage in stages]
+
+
+def create_timm(
+    name: str, channels: int, size: int | None, **loading: Any
+) -> tuple[nn.Module, dict[str, Any]]:
+    """The model without its classifier, and the arguments that it took. ViTs are made to accept any view size."""
+    import timm
+
+    fixed = {"img_size": size} if size else {}
+    for options in ({**fixed, "dynamic_img_size": True, "dynamic_img_pad": True}, fixed):
+        try:
+            return timm.create_model(name, num_classes=0, in_chans=channels, **options, **loading), options
+        except TypeError:  # timm has no way to ask which arguments a family takes
+            continue
+    return timm.create_model(name, num_classes=0, in_chans=channels, **loading), {}
+
+
+def without_pooler(net: Any) -> Any:
+    """Its weights would get no gradient, which DDP does not allow. Nor would the token for masked patches."""
+    if isinstance(getattr(net, "pooler", None), nn.Module) and list(net.pooler.parameters()):
+        net.pooler = None
+    for name, parameter in net.named_parameters():
+        parameter.requires_grad_("mask_token" not in name)
+    return net
+
+
+def choose_architecture(name: str, channels: int, size: int) -> Architecture:
+    if name == "small" or TORCHVISION_RESNET.fullmatch(name):
+        return Architecture(name, channels)
+    import timm
+
+    name = name.removeprefix(TIMM)
+    if not timm.is_model(name):
+        raise UserError(
+            f"Unknown backbone {name!r}. Use small, a torchvision ResNet such as resnet50 or resnet18-cifar, "
+            "or a timm model such as vit_small_patch16_224."
+        )
+    with torch.random.fork_rng(devices=[]):
+        return Architecture(TIMM + name, channels, create_timm(name, channels, size)[1])
+
+
+def build(architecture: Architecture) -> Backbone:
+    """A backbone with fresh weights."""
+    name, channels = architecture.name, architecture.channels
+    if name == "small":
+        return SmallNet(channels)
+    if match := TORCHVISION_RESNET.fullmatch(name):
+        return ResNet(match[1], channels, bool(match[2]))
+    if name.startswith(TIMM):
+        import timm
+
+        return Timm(
+            timm.create_model(
+                name.removeprefix(TIMM), num_classes=0, in_chans=channels, **architecture.options
+            )
+        )
+    if name.startswith(TRANSFORMERS):
+        transformers = import_extra("transformers", "pip install transformers")
+        config = transformers.AutoConfig.for_model(**architecture.options)
+        return Transformers(without_pooler(transformers.AutoModel.from_config(config)))
+    raise UserError(
+        "These weights belong to your own network. Pass it: viewmill.api.load_backbone(run, network)."
+    )
+
+
+def measure_width(backbone: Backbone, channels: int, sizes: Iterable[int]) -> None:
+    """Set `width`, and find out now whether the backbone takes every view size."""
+    backbone.eval()
+    for size in sizes:
+        try:
+            with torch.no_grad():
+                backbone.width = backbone(torch.zeros(1, channels, size, size)).shape[1]
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise UserError(
+                f"The backbone cannot take {channels}-channel views of {size} px: {error}"
+            ) from error
+    backbone.train()

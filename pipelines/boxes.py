@@ -1,0 +1,67 @@
+"""Crop boxes. The plan draws a rule for each view; the box follows once the picture's size is known."""
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from .views import View
+
+TRIES = 10
+# A rule holds TRIES areas, TRIES aspect ratios, and then:
+ACROSS, DOWN, NARROWEST, WIDEST, CENTRE_SHARE, RULE_LENGTH = range(2 * TRIES, 2 * TRIES + 6)
+DRAWS = 2 * TRIES + 2
+
+
+def random_rules(view: View, draws: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Turn (..., DRAWS) uniform numbers into rules for the random resized crop."""
+    rules = np.empty((*draws.shape[:-1], RULE_LENGTH), np.float32)
+    (least, most), (narrowest, widest) = view.area, view.aspect
+    rules[..., :TRIES] = least + (most - least) * draws[..., :TRIES]
+    rules[..., TRIES:ACROSS] = narrowest * (widest / narrowest) ** draws[..., TRIES:ACROSS]
+    rules[..., ACROSS:NARROWEST] = draws[..., ACROSS:NARROWEST]
+    rules[..., NARROWEST:] = narrowest, widest, 1
+    return rules
+
+
+def centre_rule(share: float) -> NDArray[np.float32]:
+    """The centred square that covers `share` of the shorter side. No try fits, as each has no area."""
+    rule = np.ones(RULE_LENGTH, np.float32)
+    rule[:TRIES], rule[CENTRE_SHARE] = 0, share
+    return rule
+
+
+@njit(cache=True)
+def crop_boxes(rules: NDArray[np.float32], height: int, width: int) -> NDArray[np.float32]:
+    """(left, top, width, height) for each view of one picture."""
+    boxes = np.empty((len(rules), 4), np.float32)
+    for view, rule in enumerate(rules):
+        for attempt in range(TRIES):
+            area, aspect = rule[attempt] * height * width, rule[TRIES + attempt]
+            wide, high = round(np.sqrt(area * aspect)), round(np.sqrt(area / aspect))
+            if 0 < wide <= width and 0 < high <= height:
+                left, top = int(rule[ACROSS] * (width - wide + 1)), int(rule[DOWN] * (height - high + 1))
+                break
+        else:
+            wide = max(1, round(min(width, height * rule[WIDEST]) * rule[CENTRE_SHARE]))
+            high = max(1, round(min(height, width / rule[NARROWEST]) * rule[CENTRE_SHARE]))
+            left, top = (width - wide) // 2, (height - high) // 2
+        boxes[view, 0], boxes[view, 1], boxes[view, 2], boxes[view, 3] = left, top, wide, high
+    return boxes
+
+
+@njit(cache=True, nogil=True)
+def batch_boxes(rules: NDArray[np.float32], shapes: NDArray[np.int64]) -> NDArray[np.float32]:
+    """(images, views, 4), for pictures whose (height, width) are all known."""
+    boxes = np.empty((len(rules), rules.shape[1], 4), np.float32)
+    for image in range(len(rules)):
+        boxes[image] = crop_boxes(rules[image], shapes[image, 0], shapes[image, 1])
+    return boxes
+
+
+@njit(cache=True)
+def allowed_reduction(boxes: NDArray[np.float32], sizes: NDArray[np.int64]) -> float:
+    """How far a picture can shrink before one of its boxes has fewer pixels than its view."""
+    least = np.inf
+    for view in range(len(boxes)):
+        least = min(least, boxes[view, 2] / sizes[view], boxes[view, 3] / sizes[view])
+    return least

@@ -1,0 +1,88 @@
+"""The way from a source of images to batches: plan, loader, augmentation."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..devices import to_device
+from .augment import Augment, Backend
+from .batch import Batch
+from .loaders import Crops, LoaderName, Loading, open_loader
+from .pixels import PixelFormat
+from .plan import Order, StepPlan, plan_centres, plan_step
+from .reader import Reader
+from .sources import Source
+from .survey import Statistics, survey
+from .views import View, by_resolution
+from .workers import Workers
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """What a backbone expects of an image. It travels with the weights."""
+
+    format: PixelFormat
+    statistics: Statistics
+    size: int
+    centre_share: float  # of the shorter side, in the view used for evaluation
+
+
+class ImageFeed:
+    def __init__(
+        self,
+        source: Source,
+        views: Sequence[View],
+        preprocessing: Preprocessing,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        loader: LoaderName = "auto",
+        loading: Loading | None = None,
+        backend: Backend = "fused",
+        scratch: Path | None = None,
+    ) -> None:
+        loading, pixel_format = loading or Loading(), preprocessing.format
+        self.source, self.views, self.preprocessing, self.device = source, views, preprocessing, device
+        self.reader = Reader(source, pixel_format, loading.max_bad_share)
+        resolutions, workers = by_resolution(views), Workers(loading.threads)
+        self._augments = [
+            Augment(each, pixel_format, preprocessing.statistics, device, dtype, backend, workers)
+            for each in resolutions
+        ]
+        found = survey(source, workers, pixel_format.channels, pixel_format.bits)
+        self.loader, self.choice = open_loader(
+            loader, self.reader, found, resolutions, device, loading, scratch
+        )
+
+    @classmethod
+    def for_evaluation(
+        cls, source: Source, preprocessing: Preprocessing, device: torch.device, threads: int | None = None
+    ) -> "ImageFeed":
+        loading = Loading(resident=False, threads=threads)
+        return cls(source, [View(size=preprocessing.size)], preprocessing, device, loading=loading)
+
+    def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Batch]:
+        """Training batches. Torch's generator is reseeded before each, for Kornia's steps and for dropout."""
+        rgb = self.reader.format.channels == 3
+        for crops in self.loader.crops(plan_step(order, self.views, step, rgb) for step in steps):
+            yield self._batch(crops, order.begin(crops.plan.step))
+
+    def centres(
+        self, batch_size: int, ids: NDArray[np.int64] | None = None
+    ) -> Iterator[tuple[NDArray[np.bool_], Batch]]:
+        """Each image once and unaugmented, with a mask that is False where a stand-in took a bad file's place."""
+        ids = np.arange(len(self.source)) if ids is None else ids
+        plans: Iterable[StepPlan] = plan_centres(ids, batch_size, self.preprocessing.centre_share)
+        for crops in self.loader.crops(plans):
+            yield crops.ids == crops.plan.ids, self._batch(crops, 0)
+
+    def _batch(self, crops: Crops, seed: int) -> Batch:
+        started = time.perf_counter()
+        stages = zip(self._augments, crops.pixels, self.loader.resolutions, strict=True)
+        stacks = tuple(augment(pixels, crops.plan.colours[each.span]) for augment, pixels, each in stages)
+        self.reader.seconds["augment"] += time.perf_counter() - started
+        return Batch(to_device(crops.ids, self.device), stacks, seed)

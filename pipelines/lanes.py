@@ -1,0 +1,90 @@
+"""Explicit SIMD for Numba kernels, for sums over filter taps, which LLVM does not vectorise unaided.
+
+A value of `Lanes(n)` is n float32 in registers. LLVM maps it onto whatever vectors the processor has.
+Positions count elements from the start of a contiguous array, and are not checked.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+from numpy.typing import NDArray
+
+WIDE = 32
+
+
+class Lanes(types.Type):
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.vector = ir.VectorType(ir.FloatType(), count)
+        super().__init__(f"Lanes({count})")
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        super().__init__(manager, lanes, lanes.vector)
+
+
+def _pointer(context: Any, builder: Any, array_type: Any, array: Any, position: Any, count: int) -> Any:
+    data = context.make_array(array_type)(context, builder, array).data
+    vector = ir.VectorType(context.get_data_type(array_type.dtype), count)
+    return builder.bitcast(builder.gep(data, [position]), vector.as_pointer())
+
+
+@intrinsic(prefer_literal=True)
+def zeros(_: Any, count: Any) -> Any:
+    lanes = Lanes(count.literal_value)
+    return lanes(count), lambda *_: ir.Constant(lanes.vector, None)
+
+
+@intrinsic
+def add_weighted(_: Any, total: Any, weight: Any, array: Any, position: Any) -> Any:
+    """total + weight × array[position : position + n], for float32 or unsigned integers."""
+
+    def build(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        values = builder.load(_pointer(context, builder, array, *arguments[2:], total.count), align=1)
+        if array.dtype != types.float32:
+            values = builder.uitofp(values, total.vector)
+        first = builder.insert_element(ir.Constant(total.vector, None), arguments[1], cgutils.int32_t(0))
+        spread = ir.Constant(ir.VectorType(cgutils.int32_t, total.count), None)
+        product = builder.fmul(builder.shuffle_vector(first, first, spread), values, flags=["contract"])
+        return builder.fadd(arguments[0], product, flags=["contract"])
+
+    return total(total, types.float32, array, types.intp), build
+
+
+@intrinsic
+def store(_: Any, array: Any, position: Any, values: Any) -> Any:
+    def build(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        builder.store(arguments[2], _pointer(context, builder, array, *arguments[:2], values.count), align=1)
+
+    return types.void(array, types.intp, values), build
+
+
+@njit(inline="always")
+def blend_runs(
+    source: NDArray[Any],
+    starts: NDArray[np.int64],
+    weights: NDArray[np.float32],
+    length: int,
+    out: NDArray[np.float32],
+    out_start: int,
+) -> None:
+    """out[out_start + i] = Σ weights[t] × source[starts[t] + i], for i below `length`. Arrays are flat."""
+    if length < WIDE:
+        for i in range(length):
+            single = np.float32(0)
+            for tap in range(len(starts)):
+                single += weights[tap] * np.float32(source[starts[tap] + i])
+            out[out_start + i] = single
+    else:
+        for block in range(0, length, WIDE):
+            i = min(block, length - WIDE)  # the last block overlaps its neighbour, so as not to overrun
+            total = zeros(WIDE)
+            for tap in range(len(starts)):
+                total = add_weighted(total, weights[tap], source, starts[tap] + i)
+            store(out, out_start + i, total)

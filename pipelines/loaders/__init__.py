@@ -1,0 +1,74 @@
+"""Loaders decode and crop, and nothing else. This module chooses one."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from ...errors import UserError
+from ..reader import Reader
+from ..survey import Survey
+from ..views import Resolution
+from .base import Crops, Loader, Loading
+from .native import NativeLoader
+from .resident import DoesNotFit, ResidentLoader
+
+__all__ = ["Crops", "Loader", "LoaderName", "Loading", "open_loader"]
+
+LoaderName = Literal["auto", "native", "dali", "ffcv"]
+RESIDENT_HOST_BYTES = 200 * 2**20  # a CPU step dwarfs its decoding, so more memory buys nothing
+RESIDENT_GPU_SHARE = 0.2
+
+
+def _resident_budget(device: torch.device, settings: Loading) -> float:
+    if settings.resident is not None:
+        return math.inf if settings.resident else 0
+    # The total, not what is free, so that every rank and every restart decides alike.
+    return (
+        RESIDENT_GPU_SHARE * torch.cuda.mem_get_info(device)[1]
+        if device.type == "cuda"
+        else RESIDENT_HOST_BYTES
+    )
+
+
+def open_loader(
+    name: LoaderName,
+    reader: Reader,
+    survey: Survey,
+    resolutions: list[Resolution],
+    device: torch.device,
+    settings: Loading,
+    scratch: Path | None = None,
+) -> tuple[Loader, str]:
+    """The loader, and a line that says which it is and why. FFCV converts other sources into `scratch`."""
+    if reader.source.sequential:
+        raise UserError(
+            f"Shards cannot be shuffled well. Convert them first: viewmill pack {reader.source.path} data.pack"
+        )
+    arguments = reader, resolutions, device, settings
+    if name == "dali":
+        from .dali import DaliLoader
+
+        return DaliLoader(*arguments), "dali: as asked"
+    if name == "ffcv":
+        from .ffcv import FfcvLoader
+
+        return FfcvLoader(*arguments, scratch), "ffcv: as asked"
+    if settings.decoder == "nvimagecodec":
+        from .nvimagecodec import NvImageCodecLoader
+
+        return NvImageCodecLoader(*arguments), "native, decoding with nvImageCodec: as asked"
+
+    size = survey.mean_pixels * len(reader.source) * reader.format.channels * reader.format.dtype.itemsize
+    budget = _resident_budget(device, settings)
+    if size <= budget:
+        with suppress(DoesNotFit):
+            why = f"the set is about {size / 2**20:,.0f} MiB decoded, so it is decoded once and held on the device"
+            return ResidentLoader(*arguments, budget), f"native, resident: {why}"
+    measured = "it measured faster than dali and ffcv on the CPU, for small images and for photos"
+    unmeasured = "; no loader has been measured on a GPU" if device.type == "cuda" else ""
+    return NativeLoader(
+        *arguments
+    ), f"native, threaded: {'as asked' if name == 'native' else measured + unmeasured}"

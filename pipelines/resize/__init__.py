@@ -1,0 +1,1 @@
+"""Crop and resize with an antialiasing triangle filter, as Pillow does with BILINEAR and a box."""

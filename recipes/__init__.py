@@ -1,0 +1,1 @@
+"""The built-in recipes, as YAML files named METHOD-SCALE. `parts/` holds what they share."""

@@ -1,0 +1,2 @@
+base: moco-v2-tiny
+method: {hidden_layer: false}

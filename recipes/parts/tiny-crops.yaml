@@ -1,0 +1,8 @@
+base: parts/tiny
+views:
+  local:
+    size: 16
+    count: 2
+    area: [0.15, 0.4]
+    jitter: {p: 0.8, brightness: 0.4, contrast: 0.4, saturation: 0.4, hue: 0.1}
+    grey: 0.1

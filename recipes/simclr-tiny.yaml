@@ -1,0 +1,3 @@
+base: parts/tiny
+epochs: 30
+method: {name: simclr, temperature: 0.3}
