@@ -59,3 +59,9 @@ def gather_uneven(rows: Tensor) -> Tensor:
     return torch.cat(
         [part[:count] for part, count in zip(gather(padded).chunk(ranks()), counts, strict=True)]
     )
+
+
+def from_first_rank(values: Tensor) -> Tensor:
+    if ranks() > 1:
+        dist.broadcast(values := values.contiguous(), 0)
+    return values

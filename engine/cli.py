@@ -8,11 +8,20 @@ from importlib import import_module
 
 from ..errors import UserError
 
-# Command → its module in `commands`, whose docstring is its help.
-COMMANDS = {
-    "train": "train",
-    "recipes": "recipes",
-}
+# Each is a module in `commands`, whose docstring is its help.
+COMMANDS = (
+    "train",
+    "recipes",
+    "scan",
+    "pack",
+    "views",
+    "eval",
+    "embed",
+    "export",
+    "report",
+    "doctor",
+    "demo",
+)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -20,8 +29,8 @@ def build_parser() -> argparse.ArgumentParser:
         "viewmill", description="Self-supervised training, from files to a backbone."
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module_name in COMMANDS.items():
-        module = import_module(f".commands.{module_name}", __package__)
+    for name in COMMANDS:
+        module = import_module(f".commands.{name}", __package__)
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )

@@ -1,7 +1,10 @@
 """The training loop, for every method and every kind of data."""
 
+import shutil
 import time
 from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +27,7 @@ from .step import Stepper, section
 from .tasks import find_task
 
 MOST_SKIPPED_IN_A_ROW = 50
+SCRATCH = ".scratch"  # in the run folder, until the run is finished
 
 
 class Interrupted(KeyboardInterrupt):
@@ -56,9 +60,15 @@ class Training:
             )
         backbone.chunks = config.chunks
         backbone.keeps_statistics = backbone.pretrained and config.continuing.keep_statistics
-        sweep = lambda step, augmented: self.task.sweep(self.order, step, augmented)  # noqa: E731
+        sweep = partial(self.task.sweep, self.order)
         setup = Setup(
-            self.task.samples, config.batch_size, self.steps, self.task.views, sweep, self.task.facts
+            self.task.samples,
+            config.batch_size,
+            self.steps,
+            self.task.views,
+            sweep,
+            self.task.labels,
+            self.task.facts,
         )
         return self._method_class(config.method, backbone, setup)
 
@@ -71,7 +81,7 @@ class Training:
             if self._admit(held):
                 self.say(f"{self.out} is a finished run of these settings. It is left as it is.")
                 return
-            choice = self.task.open_loader(self.out)
+            choice = self.task.open_loader(self.out / SCRATCH)
             self.stepper = Stepper(self.method, self.config, self.device, self.accelerator)
             self.monitors = Monitors(self.method, self.task.labels, self.config.monitor, self.device)
             self.writer = CheckpointWriter(self.out, self.config.checkpoint)
@@ -99,7 +109,12 @@ class Training:
                 settings = self.config.model_dump(mode="json")
                 data = {"samples": self.task.samples, "fingerprint": self.task.fingerprint()}
                 self.folder.admit(settings, data)
-                self.folder.record |= {"settings": settings, "data": data, "steps": self.steps}
+                self.folder.record |= {
+                    "settings": settings,
+                    "data": data,
+                    "steps": self.steps,
+                    "directory": str(Path.cwd()),
+                }
                 verdict = self.folder.is_finished
             except UserError as error:
                 verdict = str(error)
@@ -159,6 +174,7 @@ class Training:
             "skipped": int(self.stepper.skipped),
         }
         values |= self.pace.read() | {"epoch": done / self.order.steps_per_epoch}
+        values |= self.task.read_method(self.method)
         if evaluate:
             values |= self._scores(done, self.config.monitor.samples)
         if self.first:
@@ -221,7 +237,9 @@ class Training:
         }
         if self.config.monitor.evaluations:
             self._evaluate(self.steps, None)
-        outputs = self.task.write_outputs(self.method, self.order, self.out if self.first else None)
+        with self.accelerator.autocast():
+            outputs = self.task.write_outputs(self.method, self.order, self.out if self.first else None)
+        self.say(", ".join(f"{name} {value:.2f}" for name, value in outputs.items()))
         if self.first:
             if bad:
                 write_text(
@@ -235,6 +253,7 @@ class Training:
             seconds = {**self.pace.totals, "evaluation": self._evaluating_seconds}
             scores = self.folder.record.get("scores", {}) | outputs
             self.folder.update({"seconds": seconds, "limit": limit, "bad_files": len(bad), "scores": scores})
+            shutil.rmtree(self.out / SCRATCH, ignore_errors=True)
             self.task.encoder.save(self.out / WEIGHTS_FILE)
             say(
                 f"The limit was the {limit} stage: {REMEDIES[limit]}.\nThe backbone is in {self.out / WEIGHTS_FILE}."

@@ -4,7 +4,7 @@ import math
 from typing import Any, Literal
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from ..methods import Method, Setup
 from ..methods.ops import LARS
@@ -26,10 +26,13 @@ class Optimising(Settings):
     lars: Literal["simclr", "byol", "swav", "lewel", "clipped"] = "byol"
     lr: NonNegativeFloat = 0.001  # the peak, at a batch of 256
     scaling: Literal["linear", "sqrt", "none"] = "linear"  # with the batch size
-    momentum: Share = 0.9
+    momentum: float = Field(0.9, gt=0, lt=1)
+    second_momentum: float = Field(0.999, ge=0, lt=1)  # AdamW's β₂
     nesterov: bool = False
     weight_decay: NonNegativeFloat = 0.0
+    final_weight_decay: NonNegativeFloat | None = None  # reached along a cosine; default: no change
     decay_vectors: bool = False  # biases and norm scales get decay, and LARS, as weights do
+    vector_share: PositiveFloat = 1.0  # of the learning rate, for biases and norm scales
     clip_norm: PositiveFloat | None = None
     schedule: Literal["cosine", "linear", "steps", "constant"] = "cosine"
     per_epoch: bool = False  # after the warm-up, the rate changes only between epochs
@@ -69,29 +72,34 @@ def learning_rate(settings: Optimising, setup: Setup, step: int) -> float:
     return peak * (settings.final_share + (1 - settings.final_share) * height)
 
 
+def weight_decay(settings: Optimising, setup: Setup, step: int) -> float:
+    final = settings.weight_decay if settings.final_weight_decay is None else settings.final_weight_decay
+    return final + (settings.weight_decay - final) * (1 + math.cos(math.pi * step / setup.steps)) / 2
+
+
 def build_optimiser(
     method: Method, settings: Optimising, backbone_share: float = 1.0
 ) -> torch.optim.Optimizer:
     """All three are fused, which lets a flag on the device skip a step. Each group has its `share` of the rate."""
-    in_backbone = set(method.backbone.parameters())
-    members: dict[tuple[bool, float], list[torch.nn.Parameter]] = {}
+    parts = {method.backbone: {"share": backbone_share}} | method.optimiser_settings()
+    special = {
+        parameter: tuple(own.items()) for part, own in parts.items() for parameter in part.parameters()
+    }
+    members: dict[tuple[bool, tuple[Any, ...]], list[torch.nn.Parameter]] = {}
     for parameter in method.parameters():
         if parameter.requires_grad:
             is_weight = settings.decay_vectors or parameter.squeeze().ndim > 1
-            members.setdefault((is_weight, backbone_share if parameter in in_backbone else 1.0), []).append(
-                parameter
-            )
-    groups = [
-        {
-            "params": parameters,
-            "weight_decay": settings.weight_decay * is_weight,
-            "adapt": is_weight,
-            "share": share,
-        }
-        for (is_weight, share), parameters in members.items()
+            members.setdefault((is_weight, special.get(parameter, (("share", 1.0),))), []).append(parameter)
+    groups: list[dict[str, Any]] = [
+        {"params": parameters, "adapt": is_weight, "share": 1.0, **dict(own)}
+        for (is_weight, own), parameters in members.items()
     ]
+    for group in groups:
+        group["share"] *= 1.0 if group["adapt"] else settings.vector_share
     if settings.name == "adamw":
-        return torch.optim.AdamW(groups, settings.lr, betas=(settings.momentum, 0.999), fused=True)
+        return torch.optim.AdamW(
+            groups, settings.lr, betas=(settings.momentum, settings.second_momentum), fused=True
+        )
     optimiser = (
         LARS(groups, settings.lr, settings.momentum, **LARS_VARIANTS[settings.lars])
         if settings.name == "lars"

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -114,6 +115,16 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
             with suppress(json.JSONDecodeError):  # a line cut short by a kill or a full disk
                 rows.append(json.loads(line))
     return rows
+
+
+def read_evaluations(run: Path) -> dict[str, Any]:
+    return {path.stem: json.loads(path.read_text()) for path in sorted(run.glob("evaluations/*.json"))}
+
+
+def record_evaluation(run: Path, kind: str, result: dict[str, Any]) -> None:
+    """Keep a protocol's latest result for the report, if `run` is a run's folder that can be written to."""
+    if (run / "run.json").is_file() and os.access(run, os.W_OK):
+        write_text(run / "evaluations" / f"{kind}.json", json.dumps(result))
 
 
 def _differences(record: dict[str, Any], settings: dict[str, Any], data: dict[str, Any]) -> list[str]:

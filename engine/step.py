@@ -12,7 +12,7 @@ from ..methods import Method, Output
 from ..models.backbone import Backbone, batch_norms
 from ..models.norms import synchronise_batch_norms
 from .config import Config
-from .optimisers import build_optimiser, learning_rate
+from .optimisers import build_optimiser, learning_rate, weight_decay
 
 LONGEST_HEAD_WARMUP = 1000
 
@@ -75,11 +75,15 @@ class Stepper:
 
     def __call__(self, batch: Any, step: int) -> Output:
         self.rate = learning_rate(self._settings, self.method.setup, step)
+        decay = weight_decay(self._settings, self.method.setup, step)
         for group in self.optimiser.param_groups:
-            group["lr"] = self.rate * group["share"]
+            group.update(lr=self.rate * group["share"], weight_decay=decay * group["adapt"])
         self.optimiser.zero_grad()
         with self._accelerator.autocast() if self._accelerator else nullcontext():
             self.method.before_step(step)
+        for parameter in self.method.restarted(step):
+            for value in self.optimiser.state[parameter].values():
+                value.zero_()
         output = self._model(batch)
         (self._accelerator.backward if self._accelerator else Tensor.backward)(output.loss)
         if step < self._head_steps:

@@ -1,6 +1,6 @@
 """Features of whole image sets, in the evaluation view."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,12 +20,16 @@ from .image_encoder import ImageEncoder
 
 PIXELS_PER_BATCH = {"cpu": 2**18, "cuda": 2**23}  # on the CPU, small enough for activations to stay in cache
 HELD_OUT_SHARE = 0.2
+STATISTICS_SAMPLE = 1024
 
 
 @dataclass(frozen=True)
 class Labelled:
     features: Tensor
     labels: Tensor
+
+    def rows(self, chosen: Tensor) -> "Labelled":
+        return Labelled(self.features[chosen], self.labels[chosen])
 
 
 def centre_batches(
@@ -41,6 +45,19 @@ def centre_batches(
             progress.update(done * batch_size)
 
 
+def fit_statistics(encoder: ImageEncoder, batches: Iterable[Tensor]) -> None:
+    """Set the batch-norm statistics from data. Without this, an untrained network is too easy a baseline."""
+    torch.optim.swa_utils.update_bn((views for views in batches if len(views) > 1), encoder.backbone)
+
+
+def untrained_baseline(encoder: ImageEncoder, source: Source, device: torch.device) -> ImageEncoder:
+    twin = encoder.untrained_twin()
+    twin.backbone.to(device)
+    shuffled = np.random.default_rng(0).permutation(len(source))[:STATISTICS_SAMPLE]
+    fit_statistics(twin, (views for _, views in centre_batches(twin, source, shuffled, device)))
+    return twin
+
+
 def feature_function(encoder: ImageEncoder, block: int | None = None) -> Callable[[Tensor], Tensor]:
     """The pooled output, or that of an earlier `block`, counted from 1. Block 0 is the raw pixels."""
     backbone = encoder.backbone
@@ -48,14 +65,13 @@ def feature_function(encoder: ImageEncoder, block: int | None = None) -> Callabl
         return backbone.pooled
     if block == 0:
         return lambda views: views.flatten(1)
+    return lambda views: average_pool(pick_block(backbone.maps(views), block))
 
-    def pooled_block(views: Tensor) -> Tensor:
-        maps = backbone.maps(views)
-        if not 0 < block <= len(maps):
-            raise UserError(f"The backbone has blocks 1 to {len(maps)}, and no block {block}.")
-        return average_pool(maps[block - 1])
 
-    return pooled_block
+def pick_block(maps: list[Tensor], block: int | None) -> Tensor:
+    if block is not None and not 0 < block <= len(maps):
+        raise UserError(f"The backbone has blocks 1 to {len(maps)}, and no block {block}.")
+    return maps[(block or 0) - 1]
 
 
 def embed(
@@ -122,12 +138,29 @@ class LabelledPair:
         samples: int | None = None,
         block: int | None = None,
     ) -> tuple[Labelled, Labelled]:
-        def part(source: Source, ids: NDArray[np.int64], labels: NDArray[np.int32]) -> Labelled:
-            kept, features = embed(
-                encoder, source, device, ids[sample_ids(len(ids), samples)] if samples else ids, block
-            )
-            return Labelled(features, torch.tensor(labels, dtype=torch.long, device=device)[kept])
+        train = _labelled(encoder, self.train, self.train_ids, self.train.labels, device, samples, block)
+        return train, self.embed_val(encoder, device, samples, block)
 
-        return part(self.train, self.train_ids, self.train.labels), part(
-            self.val, self.val_ids, self.val_labels
-        )
+    def embed_val(
+        self,
+        encoder: ImageEncoder,
+        device: torch.device,
+        samples: int | None = None,
+        block: int | None = None,
+    ) -> Labelled:
+        return _labelled(encoder, self.val, self.val_ids, self.val_labels, device, samples, block)
+
+
+def _labelled(
+    encoder: ImageEncoder,
+    source: Source,
+    ids: NDArray[np.int64],
+    labels: NDArray[np.int32],
+    device: torch.device,
+    samples: int | None,
+    block: int | None,
+) -> Labelled:
+    kept, features = embed(
+        encoder, source, device, ids[sample_ids(len(ids), samples)] if samples else ids, block
+    )
+    return Labelled(features, torch.tensor(labels, dtype=torch.long, device=device)[kept])

@@ -13,6 +13,7 @@ from torch import nn
 from ..errors import UserError, import_extra
 from ..models import vision
 from ..models.backbone import Backbone
+from ..models.networks import Front, FrontName
 from ..models.vision import Architecture
 from ..pipelines.feed import Preprocessing
 from ..pipelines.pixels import RGB, PixelFormat
@@ -28,6 +29,17 @@ class ImageEncoder(Encoder):
     backbone: Backbone
     architecture: Architecture
     preprocessing: Preprocessing
+    front: FrontName | None = None
+
+    def with_front(self, name: FrontName | None) -> "ImageEncoder":
+        if name is not None:
+            if self.preprocessing.format.channels != 3:
+                raise UserError(
+                    f"The {name} front takes RGB images, but the data is {self.preprocessing.format}."
+                )
+            statistics = self.preprocessing.statistics
+            self.front, self.backbone.front = name, Front(name, statistics.mean, statistics.std)
+        return self
 
     @classmethod
     def untrained(
@@ -43,7 +55,7 @@ class ImageEncoder(Encoder):
     def untrained_twin(self) -> "ImageEncoder":
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            return self.untrained(self.architecture, self.preprocessing).check_sizes()
+            return self.untrained(self.architecture, self.preprocessing).with_front(self.front).check_sizes()
 
     def check_sizes(self, sizes: Iterable[int] = ()) -> "ImageEncoder":
         vision.measure_width(
@@ -61,6 +73,7 @@ class ImageEncoder(Encoder):
             "domain": "images",
             "architecture": asdict(self.architecture),
             "preprocessing": asdict(self.preprocessing),
+            "front": self.front,
         }
 
 
@@ -116,6 +129,7 @@ def _load_file(
         encoder = ImageEncoder.untrained(
             network or Architecture(**description["architecture"]), preprocessing
         )
+        encoder.with_front(description["front"])
     elif network or backbone:
         foreign = IMAGENET if wanted is None or wanted.format == RGB else wanted
         encoder = ImageEncoder.untrained(network or backbone, foreign)

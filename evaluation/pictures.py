@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from ..pipelines.feed import Preprocessing
+from ..pipelines.feed import ImageFeed, Preprocessing
+from ..pipelines.plan import Order
 
 GAP = 4
 SMALLEST_CELL = 96
@@ -41,3 +42,11 @@ def contact_sheet(columns: Sequence[NDArray[np.uint8]]) -> Image.Image:
                 (left, GAP + row * (height * zoom + GAP)),
             )
     return sheet
+
+
+def view_sheet(feed: ImageFeed, order: Order) -> Image.Image:
+    """The views of a run's first step, a row for each image, after the image as evaluation sees it."""
+    (batch,) = feed.batches(order, [0])
+    plain = ImageFeed.for_evaluation(feed.source, feed.preprocessing, feed.device)
+    ((_, centres),) = plain.centres(len(batch), batch.ids.cpu().numpy())
+    return contact_sheet([displayable(view, feed.preprocessing) for view in (*centres.views, *batch.views)])

@@ -1,14 +1,17 @@
 """What a method is: a module that turns a batch of views into a loss, with its state in buffers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
+from ..distributed import gather
 from ..errors import UserError
 from ..models.backbone import Backbone
 from ..settings import Settings
+from .ops.precision import widened
 
 # A longer queue would often hold an image's own earlier key among its negatives.
 LONGEST_QUEUE_SHARE = 0.25
@@ -28,6 +31,7 @@ class Setup:
     views: tuple[int, ...] = (2,)  # the number of views in each of the batch's stacks
     # One pass over this rank's share of the data: in training views, or with False in the evaluation view.
     sweep: Callable[[int, bool], Iterator[Any]] | None = None
+    labels: Tensor | None = None  # by sample id, −1 where unknown; only semi-supervised methods read them
     data: Any = None  # what is particular to the kind of data, such as an image's normalisation
 
     @property
@@ -51,7 +55,7 @@ class Method(nn.Module):
     Config: ClassVar[type[MethodConfig]] = MethodConfig
     domain: ClassVar[str] = "images"
     view_count: ClassVar[int | None] = 2  # None: any number from two up
-    shares_batch_norm: ClassVar[bool] = True  # statistics span all ranks
+    shares_batch_norm = True  # statistics span all ranks
     remedy: ClassVar[str] = "lower optimiser.lr, or check the views with `viewmill views`"  # for collapse
 
     def __init__(self, config: Any, backbone: Backbone, setup: Setup) -> None:
@@ -79,3 +83,36 @@ class Method(nn.Module):
 
     def after_update(self, step: int) -> None:
         """After the optimiser. The place to move a momentum copy."""
+
+    def optimiser_settings(self) -> dict[nn.Module, dict[str, float]]:
+        """For parts that differ from the recipe's optimiser: their `share` of the rate, or their `momentum`."""
+        return {}
+
+    def restarted(self, step: int) -> Iterable[nn.Parameter]:
+        """Parameters that `before_step` has drawn afresh, whose optimiser state no longer applies."""
+        return ()
+
+    def clusters(self, final: bool) -> Tensor | None:
+        """Each sample's cluster, or −1. Asked at logging time, and on every rank at the end, when it may take long."""
+        return None
+
+    def pictures(self, batch: Any) -> list[Tensor]:
+        """Columns of normalised images that show what the method makes of a batch."""
+        return []
+
+    @torch.no_grad()
+    def encode_all(self, encode: Callable[[Any], Tensor], step: int, augmented: bool) -> Tensor:
+        """`encode` over the whole data set: a row for each sample id, on every rank.
+
+        Training views pass through the network as in training; plain ones, in evaluation mode.
+        """
+        assert self.setup.sweep is not None
+        was_training, rows = self.training, None
+        self.train(augmented)
+        for batch in self.setup.sweep(step, augmented):
+            values = gather(widened(encode(batch)))
+            rows = values.new_zeros(self.setup.samples, *values.shape[1:]) if rows is None else rows
+            rows[gather(batch.ids)] = values.nan_to_num(0, 0, 0)
+        self.train(was_training)
+        assert rows is not None
+        return rows

@@ -10,7 +10,7 @@ from ..models.backbone import Backbone
 from ..pipelines.batch import Batch
 from .base import Method, MethodConfig, Output, Setup
 from .ops import batch_infonce
-from .shuffled_norm import encode_shuffled, group_batch_norms
+from .parts.shuffled_norm import encode_shuffled, group_batch_norms
 
 
 class EndToEnd(Method):

@@ -12,7 +12,7 @@ from ..pipelines.batch import Batch
 from ..settings import Share
 from .base import Method, MethodConfig, Output, Setup
 from .ops import Queue, momentum_update, queue_infonce, unit
-from .shuffled_norm import encode_shuffled, group_batch_norms
+from .parts.shuffled_norm import encode_shuffled, group_batch_norms
 
 
 class MoCo(Method):

@@ -35,20 +35,27 @@ class Backbone(nn.Module):
 
     width: int  # of the pooled features
     chunks = 1  # above 1, gradient caching
+    front: nn.Module  # a fixed change to the input, such as edges in place of colours
     pretrained = False
     keeps_statistics = False  # batch norm stays in evaluation mode, as suits pretrained weights
 
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
-        self.net = net
+        self.net, self.front = net, nn.Identity()
 
     def pooled(self, inputs: Any) -> Tensor:
         """(samples, width)."""
-        features = self.net(inputs)
-        return average_pool(features) if features.ndim > 2 else features
+        return self._pooled(self.front(inputs))
 
     def maps(self, images: Tensor) -> list[Tensor]:
         """Each stage's (images, channels, height, width) output, from the input towards the top."""
+        return self._maps(self.front(images))
+
+    def _pooled(self, inputs: Any) -> Tensor:
+        features = self.net(inputs)
+        return average_pool(features) if features.ndim > 2 else features
+
+    def _maps(self, images: Tensor) -> list[Tensor]:
         feature_map = self.net(images)
         return [feature_map if feature_map.ndim > 2 else feature_map[..., None, None]]
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from ..errors import UserError, import_extra
 from .backbone import Backbone, average_pool
+from .networks import SMALL_WIDTHS, build_network
 
-SMALL_WIDTHS = (32, 64, 128, 256)
 TORCHVISION_RESNET = re.compile(
     r"(resnet(?:18|34|50|101|152)|resnext50_32x4d|resnext101_(?:32x8d|64x4d)|wide_resnet(?:50|101)_2)(-cifar)?"
 )
@@ -28,54 +28,31 @@ class Architecture:
     options: dict[str, Any] = field(default_factory=dict)  # timm's arguments, or a transformers config
 
 
-class SmallNet(Backbone):
-    """Four convolutions, for checks of learning on a CPU. Strides replace pooling, which is slow there."""
+class Convolutional(Backbone):
+    def _pooled(self, inputs: Tensor) -> Tensor:
+        return average_pool(self._maps(inputs)[-1])
 
+
+class SmallNet(Convolutional):
     net: nn.Sequential
 
-    def __init__(self, channels: int) -> None:
-        shapes = zip((channels, *SMALL_WIDTHS), SMALL_WIDTHS, (4, 3, 3, 3), (2, 2, 2, 1), strict=False)
-        blocks = [
-            nn.Sequential(
-                nn.Conv2d(before, after, side, stride, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU(True)
-            )
-            for before, after, side, stride in shapes
-        ]
-        super().__init__(nn.Sequential(*blocks))
-
-    def maps(self, images: Tensor) -> list[Tensor]:
-        return _each_output(self.net, images)
+    def _maps(self, images: Tensor) -> list[Tensor]:
+        return _each_output(list(self.net)[: len(SMALL_WIDTHS)], images)
 
 
-class ResNet(Backbone):
+class ResNet(Convolutional):
     net: Any
 
-    def __init__(self, name: str, channels: int, cifar: bool) -> None:
-        import torchvision
-
-        net = torchvision.models.get_model(name)
-        if cifar or channels != 3:
-            side, stride = (3, 1) if cifar else (7, 2)
-            net.conv1 = nn.Conv2d(channels, 64, side, stride, side // 2, bias=False)
-            nn.init.kaiming_normal_(net.conv1.weight, mode="fan_out", nonlinearity="relu")
-        if cifar:
-            net.maxpool = nn.Identity()
-        net.fc = nn.Identity()
-        super().__init__(net)
-
-    def maps(self, images: Tensor) -> list[Tensor]:
+    def _maps(self, images: Tensor) -> list[Tensor]:
         net = self.net
         stem = net.maxpool(net.relu(net.bn1(net.conv1(images))))
         return _each_output([net.layer1, net.layer2, net.layer3, net.layer4], stem)
-
-    def pooled(self, inputs: Tensor) -> Tensor:
-        return average_pool(self.maps(inputs)[-1])
 
 
 class Timm(Backbone):
     net: Any
 
-    def maps(self, images: Tensor) -> list[Tensor]:
+    def _maps(self, images: Tensor) -> list[Tensor]:
         if not hasattr(self.net, "forward_intermediates"):
             return [self.net.forward_features(images)]
         return self.net.forward_intermediates(images, intermediates_only=True, norm=True)
@@ -90,11 +67,11 @@ class Transformers(Backbone):
         fixed_positions = "interpolate_pos_encoding" in inspect.signature(self.net.forward).parameters
         return self.net(images, **options, **({"interpolate_pos_encoding": True} if fixed_positions else {}))
 
-    def pooled(self, inputs: Tensor) -> Tensor:
+    def _pooled(self, inputs: Tensor) -> Tensor:
         states = self._run(inputs).last_hidden_state
         return average_pool(states) if states.ndim == 4 else states[:, 0]
 
-    def maps(self, images: Tensor) -> list[Tensor]:
+    def _maps(self, images: Tensor) -> list[Tensor]:
         output = self._run(images, output_hidden_states=True)
         states = [*output.hidden_states[1:-1], output.last_hidden_state]
         if states[-1].ndim == 4:
@@ -149,18 +126,10 @@ def choose_architecture(name: str, channels: int, size: int) -> Architecture:
 def build(architecture: Architecture) -> Backbone:
     """A backbone with fresh weights."""
     name, channels = architecture.name, architecture.channels
-    if name == "small":
-        return SmallNet(channels)
-    if match := TORCHVISION_RESNET.fullmatch(name):
-        return ResNet(match[1], channels, bool(match[2]))
     if name.startswith(TIMM):
-        import timm
-
-        return Timm(
-            timm.create_model(
-                name.removeprefix(TIMM), num_classes=0, in_chans=channels, **architecture.options
-            )
-        )
+        return Timm(build_network("timm", name.removeprefix(TIMM), channels, architecture.options))
+    if name == "small" or TORCHVISION_RESNET.fullmatch(name):
+        return (SmallNet if name == "small" else ResNet)(build_network("torchvision", name, channels, {}))
     if name.startswith(TRANSFORMERS):
         transformers = import_extra("transformers", "pip install transformers")
         config = transformers.AutoConfig.for_model(**architecture.options)

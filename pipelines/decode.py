@@ -44,6 +44,10 @@ class Picture(ABC):
         self.orientation = orientation if orientation in range(1, 9) else 1
         self.height, self.width = (width, height) if self.orientation > 4 else (height, width)
 
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.height, self.width, self.channels
+
     def decode(self, wanted: PixelFormat | None = None, reduction: float = 1) -> tuple[Pixels, int]:
         """The pixels, and the factor by which they were shrunk, which is at most `reduction`."""
         try:
@@ -90,11 +94,18 @@ class Jpeg(Picture):
         """Upright and not cut short, so that any library's decoder gives the same picture."""
         return self.orientation == 1 and self.data.endswith(b"\xff\xd9")
 
-    def _stored_pixels(self, wanted: PixelFormat | None, reduction: float) -> tuple[Pixels, int]:
+    def scaled(self, reduction: float) -> tuple[int, int, int]:
+        """The factor that decoding can shrink by, and the stored height and width that it gives."""
         factor = 8 if reduction >= 8 else 4 if reduction >= 4 else 2 if reduction >= 2 else 1
-        if min(self._stored_size) < 8 * factor:
+        height, width = self._stored_size
+        if min(height, width) < 8 * factor:
             factor = 1  # the library picks the scale from the size asked for, which is ambiguous down here
-        height, width = (-(-side // factor) if factor > 1 else 0 for side in self._stored_size)
+        return factor, -(-height // factor), -(-width // factor)
+
+    def _stored_pixels(self, wanted: PixelFormat | None, reduction: float) -> tuple[Pixels, int]:
+        factor, height, width = self.scaled(reduction)
+        if factor == 1:
+            height = width = 0
         space = "GRAY" if (wanted or self).channels == 1 else "RGB"
         try:
             return simplejpeg.decode_jpeg(self.data, space, min_height=height, min_width=width), factor
@@ -151,7 +162,10 @@ class Bands(Picture):
         self._band_axis = None if len(shape) == 2 else named[0] if named else int(np.argmin(shape))
         channels = 1 if self._band_axis is None else shape.pop(self._band_axis)
 
-        kind, extra = page.photometric.name, [int(sample) for sample in page.extrasamples]
+        kind, extra = (
+            tifffile.PHOTOMETRIC(page.photometric).name,
+            [int(sample) for sample in page.extrasamples],
+        )
         unnamed_bands = (
             channels > 4 or 0 in extra or (kind == "MINISBLACK" and channels > 1 and not any(extra))
         )

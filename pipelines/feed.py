@@ -14,7 +14,7 @@ from .augment import Augment, Backend
 from .batch import Batch
 from .loaders import Crops, LoaderName, Loading, open_loader
 from .pixels import PixelFormat
-from .plan import Order, StepPlan, plan_centres, plan_step
+from .plan import Order, StepPlan, Sweep, plan_centres, plan_step
 from .reader import Reader
 from .sources import Source
 from .survey import Statistics, survey
@@ -67,22 +67,39 @@ class ImageFeed:
 
     def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Batch]:
         """Training batches. Torch's generator is reseeded before each, for Kornia's steps and for dropout."""
-        rgb = self.reader.format.channels == 3
-        for crops in self.loader.crops(plan_step(order, self.views, step, rgb) for step in steps):
-            yield self._batch(crops, order.begin(crops.plan.step))
+        for crops in self.loader.crops(self._plan(order, step) for step in steps):
+            yield self._batch(crops, crops.ids, order.begin(crops.plan.step))
 
-    def centres(
-        self, batch_size: int, ids: NDArray[np.int64] | None = None
-    ) -> Iterator[tuple[NDArray[np.bool_], Batch]]:
-        """Each image once and unaugmented, with a mask that is False where a stand-in took a bad file's place."""
-        ids = np.arange(len(self.source)) if ids is None else ids
-        plans: Iterable[StepPlan] = plan_centres(ids, batch_size, self.preprocessing.centre_share)
+    def sweep(self, order: Sweep, augmented: bool) -> Iterator[Batch]:
+        """The whole set, for methods that cluster it. A stand-in comes under the id of the file it replaces."""
+        share, steps, views = (
+            self.preprocessing.centre_share,
+            range(order.steps_per_epoch),
+            len(self.loader.view_sizes),
+        )
+        plans = (
+            self._plan(order, step) if augmented else plan_centres(step, order.ids(step), share, views)
+            for step in steps
+        )
         for crops in self.loader.crops(plans):
-            yield crops.ids == crops.plan.ids, self._batch(crops, 0)
+            yield self._batch(crops, crops.plan.ids, 0, extras=augmented)
 
-    def _batch(self, crops: Crops, seed: int) -> Batch:
+    def centres(self, batch_size: int, ids: NDArray[np.int64]) -> Iterator[tuple[NDArray[np.bool_], Batch]]:
+        """Unaugmented and in order, with a mask that is False where a stand-in took a bad file's place."""
+        share, starts = self.preprocessing.centre_share, range(0, len(ids), batch_size)
+        for crops in self.loader.crops(
+            plan_centres(0, ids[start : start + batch_size], share) for start in starts
+        ):
+            yield crops.ids == crops.plan.ids, self._batch(crops, crops.ids, 0)
+
+    def _plan(self, order: Order, step: int) -> StepPlan:
+        return plan_step(order, self.views, step, rgb=self.reader.format.channels == 3)
+
+    def _batch(self, crops: Crops, ids: NDArray[np.int64], seed: int, extras: bool = True) -> Batch:
         started = time.perf_counter()
         stages = zip(self._augments, crops.pixels, self.loader.resolutions, strict=True)
-        stacks = tuple(augment(pixels, crops.plan.colours[each.span]) for augment, pixels, each in stages)
+        stacks = tuple(
+            augment(pixels, crops.plan.colours[each.span], extras) for augment, pixels, each in stages
+        )
         self.reader.seconds["augment"] += time.perf_counter() - started
-        return Batch(to_device(crops.ids, self.device), stacks, seed)
+        return Batch(to_device(ids, self.device), stacks, seed)

@@ -3,7 +3,7 @@
 Every loader, thread count and process count therefore sees the same views, and none has state to save.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,7 +45,7 @@ class Order:
         if epoch != self._epoch:
             generator = np.random.default_rng(derived_seed(Purpose.ORDER, self.seed, epoch))
             self._epoch, self._shuffled = epoch, generator.permutation(self.size)
-        return self._shuffled[batch * self.batch_size + self.places]
+        return self._shuffled[(batch * self.batch_size + self.places) % self.size]
 
     def begin(self, step: int) -> int:
         """Reseed torch for this step and rank, and return the step's seed that all ranks share."""
@@ -56,6 +56,17 @@ class Order:
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed(seed)
         return derived_seed(Purpose.SHARED, self.seed, step)
+
+
+class Sweep(Order):
+    """Every sample, shuffled, in full batches. The last is filled up from the start."""
+
+    def __init__(self, order: Order, step: int) -> None:
+        ranks = order.batch_size // len(order.places)
+        super().__init__(
+            order.size, order.batch_size, derived_seed(Purpose.SWEEP, order.seed, step), order.rank, ranks
+        )
+        self.steps_per_epoch = -(-self.size // self.batch_size)
 
 
 def plan_step(order: Order, views: Sequence[View], step: int, rgb: bool = True) -> StepPlan:
@@ -76,9 +87,7 @@ def plan_step(order: Order, views: Sequence[View], step: int, rgb: bool = True) 
     return StepPlan(step, order.ids(step), by_image, np.concatenate(rows))
 
 
-def plan_centres(ids: NDArray[np.int64], batch_size: int, share: float) -> Iterator[StepPlan]:
-    """One unaugmented centre crop of each image, in order, for evaluation."""
-    for step, start in enumerate(range(0, len(ids), batch_size)):
-        batch = ids[start : start + batch_size]
-        rules = np.tile(boxes.centre_rule(share), (len(batch), 1, 1))
-        yield StepPlan(step, batch, rules, np.zeros((1, len(batch), colours.COLUMNS), np.float32))
+def plan_centres(step: int, ids: NDArray[np.int64], share: float, views: int = 1) -> StepPlan:
+    """Unaugmented centre crops, as evaluation sees them."""
+    rules = np.tile(boxes.centre_rule(share), (len(ids), views, 1))
+    return StepPlan(step, ids, rules, np.zeros((views, len(ids), colours.COLUMNS), np.float32))

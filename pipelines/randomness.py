@@ -15,6 +15,7 @@ class Purpose(IntEnum):
     TORCH = 4
     SHARED = 5
     SAMPLE = 6
+    SWEEP = 7
 
 
 def hashed(purpose: Purpose, *coordinates: ArrayLike) -> NDArray[np.uint64]:

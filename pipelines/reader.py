@@ -27,13 +27,18 @@ class Reader:
         self.seconds: Counter[str] = Counter()  # thread time by stage, to name the slowest one
         self._lock = threading.Lock()
 
-    def use(self, image: int, work: Callable[[Picture], Result]) -> tuple[int, Result]:
-        """Run `work` on the image, or on its stand-in if either raises BadImage. Gives the id that served."""
+    def use(
+        self, image: int, work: Callable[[Picture], Result], data: bytes | None = None
+    ) -> tuple[int, Result]:
+        """Run `work` on the image, or on its stand-in if either raises BadImage. Gives the id that served.
+
+        A loader that has read the image's file itself passes its `data`.
+        """
         candidate = image
         for attempt in range(STAND_IN_TRIES):
             try:
                 started = time.perf_counter()
-                data = self.source.read(candidate)
+                data = data if data and not attempt else self.source.read(candidate)
                 self.seconds["read"] += time.perf_counter() - started
                 return candidate, work(open_picture(data))
             except BadImage as fault:

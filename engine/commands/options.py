@@ -2,9 +2,13 @@
 
 import argparse
 import json
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from ...errors import UserError
+
+if TYPE_CHECKING:
+    from ...evaluation.image_encoder import ImageEncoder
 
 # Taken as typed: YAML would read a folder named 007 or `no` as something else.
 TEXT_SETTINGS = ("data", "val", "out", "weights", "backbone")
@@ -16,6 +20,33 @@ def add_recipe(parser: argparse.ArgumentParser) -> None:
     )
     parser.set_defaults(settings=[])
     parser.epilog = "Any key of the recipe can be set too, such as --optimiser.lr 0.1. `viewmill recipes NAME` shows them."
+
+
+def add_sources(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "sources", nargs="+", metavar="SRC", help="a folder, a list or CSV, a pack, or tar or Parquet shards"
+    )
+    parser.add_argument("--label-column", metavar="NAME", help="of a CSV or Parquet file that has several")
+
+
+def add_encoder(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("encoder", metavar="RUN", help="a run, a safetensors file, or a public model's name")
+    parser.add_argument(
+        "--backbone", default="", metavar="NAME", help="for weights that viewmill did not write"
+    )
+    parser.add_argument(
+        "--size", type=positive, metavar="PIXELS", help="of the images (default: as in training)"
+    )
+
+
+def open_encoder(options: argparse.Namespace) -> "ImageEncoder":
+    from ...evaluation.image_encoder import load_image_encoder
+
+    encoder = load_image_encoder(options.encoder, backbone=options.backbone)
+    if options.size:
+        encoder.preprocessing = replace(encoder.preprocessing, size=options.size)
+        encoder.check_sizes()
+    return encoder
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

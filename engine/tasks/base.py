@@ -43,7 +43,7 @@ class Task(ABC):
     @abstractmethod
     def fingerprint(self) -> str: ...
 
-    def open_loader(self, run: Path) -> str:
+    def open_loader(self, scratch: Path) -> str:
         """Get ready to give batches, and say how they will be made."""
         return "the data is held on the device"
 
@@ -55,6 +55,10 @@ class Task(ABC):
 
     def evaluate(self, samples: int | None, board: Any) -> dict[str, float]:
         """Scores on at most `samples` samples, where the data allows any. Every rank calls it."""
+        return {}
+
+    def read_method(self, method: Method) -> dict[str, float]:
+        """At logging time: scores of the method's state against labels that the method never sees."""
         return {}
 
     def show(self, batch: Any, board: Any) -> None:  # noqa: B027 (optional)

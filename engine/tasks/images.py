@@ -7,18 +7,23 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import torch
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
-from torch import nn
+from torch import Tensor, nn
 
+from ...evaluation.clustering import agreement, write_clusters
+from ...evaluation.encoder import evaluating
 from ...evaluation.features import LabelledPair
 from ...evaluation.image_encoder import ImageEncoder, is_public_name, load_image_encoder
 from ...evaluation.knn import knn_accuracy
 from ...evaluation.pictures import contact_sheet, displayable
+from ...files import replacing
+from ...methods import Method
+from ...models.networks import FrontName
 from ...pipelines.augment import Backend
 from ...pipelines.batch import Batch
 from ...pipelines.feed import ImageFeed, Preprocessing
 from ...pipelines.loaders import LoaderName, Loading
 from ...pipelines.pixels import RGB
-from ...pipelines.plan import Order
+from ...pipelines.plan import Order, Sweep
 from ...pipelines.sources import Source, open_source
 from ...pipelines.survey import Statistics, measure, survey
 from ...pipelines.views import View, by_resolution
@@ -49,6 +54,7 @@ class ImageConfig(Config):
     centre_share: float = Field(0.875, gt=0, le=1)  # of the shorter side, in the view used for evaluation
     channels: PositiveInt | None = None  # default: the data's
     bits: Annotated[Literal[8, 16], BeforeValidator(int)] | None = None
+    front: FrontName | None = None  # a fixed change to the backbone's input
     loader: LoaderName = "auto"
     loading: Loading = Loading()
     augment: Backend = "fused"
@@ -101,7 +107,7 @@ class ImageTask(Task):
             self.backbone.pretrained = True
         else:
             self.encoder = ImageEncoder.untrained(network or config.backbone or "resnet18", wanted)
-        self.encoder.check_sizes({view.size for view in config.views.values()})
+        self.encoder.with_front(config.front).check_sizes({view.size for view in config.views.values()})
         self.facts = self.encoder.preprocessing
 
     def describe(self) -> str:
@@ -111,15 +117,50 @@ class ImageTask(Task):
     def fingerprint(self) -> str:
         return self.source.fingerprint()
 
-    def open_loader(self, run: Path) -> str:
+    def open_loader(self, scratch: Path) -> str:
         # Half precision would merge neighbouring levels of deep images before the network sees them.
         dtype = torch.promote_types(self.dtype, torch.float32) if self.facts.format.bits > 8 else self.dtype
-        self.feed = open_feed(self.config, self.source, self.facts, self.device, dtype, run)
+        self.feed = open_feed(self.config, self.source, self.facts, self.device, dtype, scratch)
         self.stage_seconds = self.feed.reader.seconds
         return self.feed.choice
 
     def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Batch]:
         return self.feed.batches(order, steps)
+
+    def sweep(self, order: Order, step: int, augmented: bool) -> Iterator[Batch]:
+        return self.feed.sweep(Sweep(order, step), augmented)
+
+    def read_method(self, method: Method) -> dict[str, float]:
+        clusters = method.clusters(final=False)
+        scores = {} if clusters is None else self._cluster_scores(clusters, matched=False)
+        return {"nmi_labels": scores["nmi"]} if scores else {}
+
+    def _cluster_scores(self, clusters: Tensor, matched: bool) -> dict[str, float]:
+        assert self.labels is not None
+        clusters = clusters.cpu()
+        known = (clusters >= 0) & (self.labels >= 0)
+        return (
+            agreement(clusters[known], self.labels[known], matched)
+            if known.any() and len(self.source.classes) > 1
+            else {}
+        )
+
+    def write_outputs(self, method: Method, order: Order, run: Path | None) -> dict[str, float]:
+        clusters = method.clusters(final=True)
+        if run is None:
+            return {}
+        if type(method).pictures is not Method.pictures:
+            (batch,) = self.feed.batches(order, [0])
+            with evaluating(method), replacing(run / "pictures.png") as path:
+                contact_sheet(
+                    [displayable(column[:8], self.facts) for column in method.pictures(batch)]
+                ).save(path, "PNG")
+        if clusters is None:
+            return {}
+        write_clusters(run / "clusters.csv", self.source, clusters, self.feed.reader.bad)
+        return {
+            f"cluster_{name}": value for name, value in self._cluster_scores(clusters, matched=True).items()
+        }
 
     def evaluate(self, samples: int | None, board: Any) -> dict[str, float]:
         if self._pair is None:

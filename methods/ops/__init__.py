@@ -6,25 +6,32 @@ and spans all ranks when torch.distributed is initialised.
 
 from ...distributed import gather
 from .contrast import batch_infonce, log_partition, nt_xent, queue_infonce
+from .information import contingency, normalised_mutual_information
+from .kmeans import kmeans, whiten
 from .lars import LARS
 from .momentum import annealed_momentum, momentum_update
 from .precision import full_precision, unit
 from .queue import Queue
-from .sinkhorn import sinkhorn
+from .sinkhorn import balanced_labels, sinkhorn
 from .swapped import swapped_loss
 
 __all__ = [
     "LARS",
     "Queue",
     "annealed_momentum",
+    "balanced_labels",
     "batch_infonce",
+    "contingency",
     "full_precision",
     "gather",
+    "kmeans",
     "log_partition",
     "momentum_update",
+    "normalised_mutual_information",
     "nt_xent",
     "queue_infonce",
     "sinkhorn",
     "swapped_loss",
     "unit",
+    "whiten",
 ]

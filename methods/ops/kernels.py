@@ -215,8 +215,9 @@ class Affinities:
     def column_sums(self, row_scales: Tensor) -> Tensor:
         return self._sums(row_scales, self._count, down=True)
 
-    def row_sums(self, column_scales: Tensor) -> Tensor:
-        return self._sums(column_scales, self._count, down=False)
+    def rebalance(self, column_scales: Tensor) -> tuple[Tensor, Tensor]:
+        row_scales = self._sums(column_scales, self._count, down=False).reciprocal_()
+        return row_scales, self.column_sums(row_scales)
 
     def codes(self, column_scales: Tensor, count: int) -> Tensor:
         out, sums = column_scales.new_empty(count, self._width), self._sums(column_scales, count, down=False)

@@ -1,6 +1,11 @@
-"""Sinkhorn's balanced assignment, iterating only the two scaling vectors."""
+"""Sinkhorn's balanced assignment, iterating only the two scaling vectors.
 
-from typing import Any
+The matrix is exp((score − column's peak − row's peak) / ε). A column's peak cancels at the first rescaling.
+A row's peak does not, so it becomes the row's first scale, which may underflow harmlessly. Every row and
+every column then holds a 1: nothing overflows, and no sum vanishes.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,23 +13,10 @@ from torch import Tensor
 from ...distributed import all_max_, all_sum_
 from .backend import backend_for
 from .precision import full_precision
+from .tiled import row_tiles
 
-
-def affinities_of(scores: Tensor, epsilon: float) -> tuple[Any, Tensor]:
-    """exp(scores / ε) as a matrix that is safe from overflow, and the row scales that complete it.
-
-    A column's peak cancels at the first rescaling. A row's peak does not, so it becomes the row's first scale,
-    which may underflow harmlessly. Every row and column then holds a 1, and no sum can vanish.
-    """
-    scores = scores.contiguous()
-    affinities = backend_for(scores).Affinities(scores, all_max_(scores.amax(0)), epsilon)
-    return affinities, (affinities.row_peaks / epsilon).exp()
-
-
-def balance_columns(affinities: Any, row_scales: Tensor) -> Tensor:
-    """The scales that give all columns the same sum over all ranks, the largest being 1."""
-    sums = all_sum_(affinities.column_sums(row_scales))
-    return sums.amin() / sums
+CHECK_EVERY = 10
+WIDEST_SCALES = 1e12  # beyond this ratio, entries that underflowed would begin to matter
 
 
 @torch.no_grad()
@@ -34,8 +26,51 @@ def sinkhorn(scores: Tensor, epsilon: float = 0.05, iterations: int = 3, rows: i
 
     Only the first `rows` are written out; the rest, such as a queue's, take part in the balancing alone.
     """
-    affinities, row_scales = affinities_of(scores, epsilon)
-    column_scales = balance_columns(affinities, row_scales)
+    scores = scores.contiguous()
+    affinities = backend_for(scores).Affinities(scores, all_max_(scores.amax(0)), epsilon)
+    sums = all_sum_(affinities.column_sums((affinities.row_peaks / epsilon).exp()))
     for _ in range(iterations - 1):
-        column_scales = balance_columns(affinities, 1 / affinities.row_sums(column_scales))
-    return affinities.codes(column_scales, len(scores) if rows is None else rows)
+        sums = all_sum_(affinities.rebalance(sums.amin() / sums)[1])
+    return affinities.codes(sums.amin() / sums, len(scores) if rows is None else rows)
+
+
+class Assignment(NamedTuple):
+    labels: Tensor
+    offsets: Tensor  # the transport plan is softmax(sharpness × (logits − offsets)) / samples
+    iterations: int
+    converged: bool
+
+
+@torch.no_grad()
+@full_precision
+def balanced_labels(
+    logits: Tensor, sharpness: float = 25.0, tolerance: float = 0.1, most: int = 1000
+) -> Assignment:
+    """SeLa's labels: the likeliest under `logits` that give all classes about the same size. On one rank's data.
+
+    Float32 is enough, as scales that grow too far apart are folded into the matrix, which is then made again.
+    """
+    logits, (count, classes) = logits.contiguous(), logits.shape
+    log_sums = torch.cat([logits[rows].logsumexp(1) for rows in row_tiles(logits)])
+    offsets = torch.stack([(logits[rows] - log_sums[rows, None]).amax(0) for rows in row_tiles(logits)]).amax(
+        0
+    )
+    affinities = backend_for(logits).Affinities(logits, offsets, 1 / sharpness)
+    row_scales = (sharpness * (affinities.row_peaks - log_sums)).exp()
+    sums, converged = affinities.column_sums(row_scales), False
+    # Rounding alone moves each of the summed ratios a little, so that very many rows could never meet the tolerance.
+    tolerance = max(tolerance, 4 * count * torch.finfo(logits.dtype).eps)
+    for iteration in range(most):
+        scales, earlier = count / classes / sums.clamp_min(1 / WIDEST_SCALES), row_scales
+        row_scales, sums = affinities.rebalance(scales)
+        if iteration % CHECK_EVERY == 0 and (
+            converged := bool((earlier / row_scales - 1).abs().sum() <= tolerance)
+        ):
+            break
+        if scales.amax() > WIDEST_SCALES * scales.amin():
+            offsets, scales, affinities = offsets - scales.log() / sharpness, torch.ones_like(scales), None
+            affinities = backend_for(logits).Affinities(logits, offsets, 1 / sharpness)
+            row_scales, sums = affinities.rebalance(scales)
+    offsets = offsets - scales.log() / sharpness
+    labels = torch.cat([(logits[rows] - offsets).argmax(1) for rows in row_tiles(logits)])
+    return Assignment(labels, offsets, iteration + 1, converged)

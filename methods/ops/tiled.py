@@ -15,6 +15,12 @@ def _spans(count: int, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
+def row_tiles(matrix: Tensor, width: int | None = None) -> Iterator[slice]:
+    """Runs of rows that fill a tile: a cache-sized one on the CPU, and one worth a launch on a GPU."""
+    values = TILE_VALUES if matrix.device.type == "cpu" else 256 * TILE_VALUES
+    return _spans(len(matrix), max(values // (width or matrix.shape[1]), 1))
+
+
 def _logit_tiles(queries: Tensor, keys: Tensor, own: int | None) -> Iterator[tuple[slice, slice, Tensor]]:
     scratch = queries.new_empty(TILE_VALUES)
     height = min(len(queries), TILE_ROWS)
@@ -55,7 +61,7 @@ class Affinities:
 
     def __init__(self, scores: Tensor, column_peaks: Tensor, epsilon: float) -> None:
         self._values, self.row_peaks = _empty_like(scores), scores.new_empty(len(scores))
-        for rows in _spans(len(scores), max(TILE_VALUES // scores.shape[1], 1)):
+        for rows in row_tiles(scores):
             tile = torch.sub(scores[rows], column_peaks, out=self._values[rows])
             peaks = torch.amax(tile, 1, out=self.row_peaks[rows])
             tile.sub_(peaks[:, None]).mul_(1 / epsilon).exp_()
@@ -63,12 +69,17 @@ class Affinities:
     def column_sums(self, row_scales: Tensor) -> Tensor:
         return (row_scales[None] @ self._values)[0]
 
-    def row_sums(self, column_scales: Tensor) -> Tensor:
-        return self._values @ column_scales
+    def rebalance(self, column_scales: Tensor) -> tuple[Tensor, Tensor]:
+        """The scales that make each row sum to 1, and the column sums under them, in one pass over memory."""
+        row_scales, sums = torch.empty_like(self.row_peaks), torch.zeros_like(column_scales)
+        for rows in row_tiles(self._values):
+            tile = self._values[rows]
+            sums.addmv_(tile.T, torch.mv(tile, column_scales, out=row_scales[rows]).reciprocal_())
+        return row_scales, sums
 
     def codes(self, column_scales: Tensor, count: int) -> Tensor:
         """The first `count` rows, each scaled to sum to 1. This uses the affinities up."""
-        for rows in _spans(count, max(TILE_VALUES // len(column_scales), 1)):
+        for rows in row_tiles(self._values[:count]):
             tile = self._values[rows].mul_(column_scales)
             tile.mul_(tile.sum(1, keepdim=True).reciprocal_())
         return self._values[:count]
@@ -84,7 +95,7 @@ def _empty_like(values: Tensor) -> Tensor:
 def swapped(scores: Tensor, codes: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """For each (view, image): the summed cross-entropy against the other views' codes, and its gradient in the logits."""
     losses, gradient = scores.new_empty(scores.shape[:2]), _empty_like(scores)
-    for rows in _spans(scores.shape[1], max(TILE_VALUES // scores.shape[2], 1)):
+    for rows in row_tiles(scores[0]):
         all_codes = codes[:, rows].sum(0)
         logits = torch.empty_like(all_codes)
         for view in range(len(scores)):

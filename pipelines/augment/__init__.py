@@ -46,11 +46,11 @@ class Augment:
                 extra_steps(view.kornia, pixel_format.channels, view.size) for view in resolution.views
             ]
 
-    def __call__(self, crops: Tensor, rows: NDArray[np.float32]) -> Tensor:
+    def __call__(self, crops: Tensor, rows: NDArray[np.float32], extras: bool = True) -> Tensor:
         """(views, images, size, size, channels) in; (views × images, channels, size, size) out, channels last."""
-        images = crops.shape[1]
+        images, extras = crops.shape[1], extras and bool(self._extras)
         crops, rows = crops.flatten(0, 1), rows.reshape(-1, rows.shape[-1])
-        if self._fused and not self._extras:
+        if self._fused and not extras:
             return self._run_kernel(crops, rows, *self._normalise, self._dtype)
         if self._fused:
             views = self._run_kernel(crops, rows, *self._identity, torch.float32)
@@ -58,7 +58,7 @@ class Augment:
             from .portable import colour_views
 
             views = colour_views(crops, rows, self._white, self._resolution.blur_radius)
-        if self._extras:
+        if extras:
             parts = views.split([view.count * images for view in self._resolution.views])
             views = torch.cat(
                 [extra(part.contiguous()) for extra, part in zip(self._extras, parts, strict=True)]

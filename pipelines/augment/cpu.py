@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from ..colours import (
     AMOUNTS,
-    NEGLIGIBLE_SIGMAS,
     BRIGHTNESS,
     CONTRAST,
     FLIP,
     HUE,
     LUMA,
+    NEGLIGIBLE_SIGMAS,
     OPERATIONS,
     SATURATION,
     SIGMA,

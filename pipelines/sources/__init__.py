@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...errors import UserError
-from .base import IMAGE_SUFFIXES, UNLABELLED, Source, is_image_name
+from .base import IMAGE_SUFFIXES, UNLABELLED, Source, Subset, is_image_name
 from .beton import Beton
 from .folder import Files, walk
 from .listing import open_listing
 from .pack import MAGIC, Pack
 from .shards import PARQUET_SUFFIXES, TAR_SUFFIXES, Parquets, Tars
 
-__all__ = ["UNLABELLED", "Source", "open_source"]
+__all__ = ["UNLABELLED", "Source", "Subset", "open_source"]
 
 LISTING_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list", ".txt.gz", ".csv.gz", ".tsv.gz")
 SHARD_SUFFIXES = TAR_SUFFIXES + PARQUET_SUFFIXES

@@ -18,6 +18,7 @@ from ..workers import Workers
 
 Result = TypeVar("Result")
 UNLABELLED = -1
+NO_LABEL = ("unlabelled", "unlabeled")  # as the name of a folder, or in a column of labels
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"),
     *(".pbm", ".pgm", ".ppm", ".pnm", ".jp2"),
@@ -36,7 +37,7 @@ def is_image_name(name: str) -> bool:
 
 
 def number_classes(labels: Sequence[str | None]) -> tuple[NDArray[np.int32], list[str]]:
-    classes = sorted({label for label in labels if label})
+    classes = sorted({label for label in labels if label and label.lower() not in NO_LABEL})
     numbers: dict[str | None, int] = {label: number for number, label in enumerate(classes)}
     return np.array([numbers.get(label, UNLABELLED) for label in labels], np.int32), classes
 
@@ -112,3 +113,18 @@ def _or_fault(work: Callable[[Argument], Result], argument: Argument) -> Result 
         return work(argument)
     except BadImage as fault:
         return BadImage(str(fault))  # without the traceback, which holds the file's bytes
+
+
+class Subset(Source):
+    def __init__(self, whole: Source, ids: NDArray[np.int64]) -> None:
+        self.path, self.classes, self.labels = whole.path, whole.classes, whole.labels[ids]
+        self._whole, self._ids, self.sequential = whole, ids, whole.sequential
+
+    def name(self, image: int) -> str:
+        return self._whole.name(int(self._ids[image]))
+
+    def read(self, image: int) -> bytes:
+        return self._whole.read(int(self._ids[image]))
+
+    def sizes(self) -> NDArray[np.int64]:
+        return self._whole.sizes()[self._ids]

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from ...errors import UserError
 from ..decode import RAW_HEADER, RAW_MAGIC, raw_header
-from ..pixels import BadImage
 from .base import UNLABELLED, Source
 from .pack import RecordFile
 
@@ -124,11 +123,6 @@ class BetonLayout:
 
     def payload(self, record: bytes) -> bytes:
         return record[RAW_HEADER.size :] if record.startswith(RAW_MAGIC) else record
-
-    @staticmethod
-    def check(height: int, width: int) -> None:
-        if max(height, width) > LONGEST_SIDE:
-            raise BadImage(f"a .beton file holds no side over {LONGEST_SIDE} pixels")
 
     def finish(self, file: BinaryIO, records: NDArray[Any], source: Source) -> None:
         names = [source.name(image) for image in records["image"].tolist()]

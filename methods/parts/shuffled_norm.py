@@ -11,12 +11,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ..devices import to_device
-from ..distributed import gather, own_rows, ranks
-from ..errors import UserError
-from ..models.backbone import Backbone
-from ..models.norms import GroupedBatchNorm, replace_batch_norms
-from ..pipelines.batch import Batch
+from ...devices import to_device
+from ...distributed import gather, own_rows, ranks
+from ...errors import UserError
+from ...models.backbone import Backbone
+from ...models.norms import GroupedBatchNorm, replace_batch_norms
+from ...pipelines.batch import Batch
 
 
 def group_batch_norms(network: nn.Module, groups: int, batch_size: int) -> None:

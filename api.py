@@ -1,0 +1,17 @@
+"""viewmill's public Python API."""
+
+from .engine.interface import Embedded, embed, load_backbone, train
+from .errors import UserError
+from .methods import Method, MethodConfig, Output, ops
+
+__all__ = [
+    "Embedded",
+    "Method",
+    "MethodConfig",
+    "Output",
+    "UserError",
+    "embed",
+    "load_backbone",
+    "ops",
+    "train",
+]

@@ -1,0 +1,36 @@
+"""Convert a data set into one file that is quick to read. Repeat the command to continue."""
+
+import argparse
+from pathlib import Path
+
+from .options import add_sources, positive
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    add_sources(parser)
+    parser.add_argument("out", type=Path, metavar="OUT")
+    parser.add_argument(
+        "--short-side", type=positive, metavar="N", help="shrink larger pictures to this, and store JPEGs"
+    )
+    parser.add_argument(
+        "--quality", type=int, choices=range(1, 101), default=90, metavar="1-100", help="of those JPEGs (90)"
+    )
+    parser.add_argument("--raw", action="store_true", help="store uncompressed pixels")
+    parser.add_argument(
+        "--format", choices=("viewmill", "beton"), help="default: beton if OUT ends in .beton"
+    )
+    parser.add_argument("--threads", type=positive, metavar="N")
+
+
+def run(options: argparse.Namespace) -> None:
+    from ...pipelines.packing import Conversion, pack
+    from ...pipelines.sources import open_source
+
+    out = options.out.expanduser()
+    kind = options.format or ("beton" if out.suffix.lower() == ".beton" else "viewmill")
+    source = open_source(options.sources, options.label_column)
+    count = pack(
+        source, out, Conversion(options.short_side, options.raw, options.quality, kind), options.threads
+    )
+    bad = f" {len(source) - count:,} bad file(s) were left out." if count < len(source) else ""
+    print(f"{out}: {count:,} images, {out.stat().st_size / 1e6:,.1f} MB.{bad}")

@@ -1,0 +1,20 @@
+"""Write one self-contained HTML page about a run."""
+
+import argparse
+from pathlib import Path
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="RUN")
+    parser.add_argument("--out", type=Path, metavar="FILE.html", help="default: RUN/report.html")
+    parser.add_argument("--data", type=Path, metavar="PATH", help="if the run's data has moved")
+    parser.add_argument("--val", type=Path, metavar="PATH")
+
+
+def run(options: argparse.Namespace) -> None:
+    from ...files import write_text
+    from ..reporting import report_page
+
+    out = options.out or options.folder / "report.html"
+    write_text(out, report_page(options.folder, options.data, options.val))
+    print(out)

@@ -1,0 +1,61 @@
+"""The Python API. `viewmill.api` re-exports it."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from ..evaluation import features
+from ..evaluation.encoder import default_device
+from ..evaluation.export import preprocessing_card
+from ..evaluation.image_encoder import ImageEncoder, load_image_encoder
+from ..methods import Method
+from ..models.backbone import Backbone
+from ..pipelines.sources import open_source
+from .config import load_config
+from .loop import Training
+
+
+class Embedded(NamedTuple):
+    embeddings: NDArray[np.float32]
+    names: list[str]
+
+
+def train(recipe: str | Path, data: str | Path, out: str | Path, **settings: Any) -> Path:
+    """Train, or resume, and return the run's folder.
+
+    `settings` are the recipe's keys, such as `epochs=10` or `optimiser={"lr": 0.01}`. Two of them also take objects:
+    `backbone`, a module from images to feature vectors or maps; and `method`, a subclass of `Method`, whose own
+    settings then go in `method_settings`.
+    """
+    network = settings.pop("backbone") if isinstance(settings.get("backbone"), nn.Module) else None
+    method: type[Method] | None = settings.pop("method") if isinstance(settings.get("method"), type) else None
+    if method is not None:
+        settings["method"] = settings.pop("method_settings", {})
+    if network is not None:
+        settings["backbone"] = type(network).__name__
+    Training(*load_config(recipe, {**settings, "data": data, "out": out}, method), network).run()
+    return Path(out).expanduser()
+
+
+def load_backbone(run: str | Path, network: nn.Module | None = None) -> Backbone:
+    """A run's or a public model's backbone, in evaluation mode. Its `preprocessing` says what input it expects.
+
+    A run on your own module needs a fresh one as `network`.
+    """
+    encoder = load_image_encoder(run, network=network)
+    encoder.backbone.preprocessing = preprocessing_card(encoder)  # type: ignore[assignment]
+    return encoder.backbone.eval()
+
+
+def embed(run: str | Path, data: str | Path, network: nn.Module | None = None) -> Embedded:
+    """The features of every readable image, and their names."""
+    return embed_with(load_image_encoder(run, network=network), data)
+
+
+def embed_with(encoder: ImageEncoder, data: str | Path, block: int | None = None) -> Embedded:
+    source = open_source(data)
+    ids, embeddings = features.embed(encoder, source, default_device(), block=block)
+    return Embedded(embeddings.cpu().numpy(), [source.name(image) for image in ids.tolist()])

@@ -1,0 +1,48 @@
+"""Whole pictures, for the protocols that predict masks and boxes."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..errors import UserError
+from ..pipelines.decode import open_picture
+from ..pipelines.pixels import BadImage
+from .features import fit_statistics
+from .image_encoder import ImageEncoder
+
+STATISTICS_PICTURES, STATISTICS_SIDE, STATISTICS_BATCH = 64, 256, 8
+
+
+def read_picture(path: Path, encoder: ImageEncoder, device: torch.device) -> Tensor:
+    """(channels, height, width) in [0, 1]. A score is meaningless without every picture, so a bad one is an error."""
+    wanted = encoder.preprocessing.format
+    try:
+        pixels, _ = open_picture(path.read_bytes()).decode(wanted)
+    except (BadImage, OSError) as error:
+        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+    return torch.from_numpy(pixels.astype(np.float32) / wanted.white).to(device).permute(2, 0, 1)
+
+
+def normalised(picture: Tensor, encoder: ImageEncoder, size: Iterable[int]) -> Tensor:
+    """(1, channels, *size)."""
+    mean, std = (
+        picture.new_tensor(values)[:, None, None]
+        for values in vars(encoder.preprocessing.statistics).values()
+    )
+    return (F.interpolate(picture[None], tuple(size), mode="bilinear", antialias=True) - mean) / std
+
+
+def untrained_for(encoder: ImageEncoder, paths: list[Path], device: torch.device) -> ImageEncoder:
+    """The baseline, with its batch-norm statistics fitted to these pictures."""
+    twin = encoder.untrained_twin()
+    twin.backbone.to(device)
+    views = [
+        normalised(read_picture(path, twin, device), twin, [STATISTICS_SIDE] * 2)
+        for path in paths[:STATISTICS_PICTURES]
+    ]
+    fit_statistics(twin, torch.cat(views).split(STATISTICS_BATCH))
+    return twin

@@ -1,0 +1,223 @@
+"""Weights for other libraries, each with its preprocessing. An export is loaded back and compared before it is kept."""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..errors import UserError, import_extra
+from ..files import refuse_existing, replacing
+from ..models import networks, vision
+from .image_encoder import ImageEncoder
+
+# The first suffix is the one used inside a folder.
+SUFFIXES = {
+    "torchvision": (".safetensors", ".pth", ".pt"),
+    "timm": (".safetensors", ".pth", ".pt"),
+    "onnx": (".onnx",),
+    "detectron2": (".pth",),
+    "transformers": (".safetensors",),
+}
+ALL_SUFFIXES = {".pkl", ".bin", *(suffix for suffixes in SUFFIXES.values() for suffix in suffixes)}
+Reloaded = Callable[[Tensor], Tensor]
+
+
+def preprocessing_card(encoder: ImageEncoder) -> dict[str, Any]:
+    preprocessing = encoder.preprocessing
+    return {
+        "input": "(pixels / white - mean) / std, as (images, channels, height, width)",
+        "channels": preprocessing.format.channels,
+        "channel_order": {1: "grey", 3: "RGB"}.get(preprocessing.format.channels, "as in the files"),
+        "white": preprocessing.format.white,
+        "mean": preprocessing.statistics.mean,
+        "std": preprocessing.statistics.std,
+        "size": preprocessing.size,
+        "crop_share": preprocessing.centre_share,
+        "interpolation": "bilinear, antialiased",
+        "front": encoder.front,
+        "features": encoder.backbone.width,
+    }
+
+
+def export(encoder: ImageEncoder, target: str, out: Path) -> list[Path]:
+    """`out` is a new folder, or a weights file, beside which the other files go. Returns all that were written."""
+    is_file = out.suffix.lower() in ALL_SUFFIXES and target != "transformers"
+    if is_file and out.suffix not in SUFFIXES[target]:
+        raise UserError(
+            f"An export to {target} is a folder, or a file that ends in {' or '.join(SUFFIXES[target])}."
+        )
+    encoder.backbone.cpu().eval()
+    generator, (channels, size) = (
+        torch.Generator().manual_seed(0),
+        (encoder.preprocessing.format.channels, encoder.preprocessing.size),
+    )
+    example = torch.randn(2, channels, size, size, generator=generator)
+    with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
+        weights = Path(temporary, out.name if is_file else f"model{SUFFIXES[target][0]}")
+        card = preprocessing_card(encoder) | (
+            {"network": _network(encoder, target)} if target in ("torchvision", "timm") else {}
+        )
+        weights.with_name(f"{weights.stem}.preprocessing.json").write_text(json.dumps(card, indent=1))
+        reloaded = WRITERS[target](encoder, weights, example)
+        expected = encoder.backbone(example)
+        if reloaded and (reloaded(example) - expected).abs().max() > 1e-3 * expected.abs().max():
+            raise UserError(
+                f"{encoder.architecture.name} gives other features in {target}. Export it to onnx."
+            )
+
+        written = {
+            path: (out.parent if is_file else out) / path.name for path in sorted(Path(temporary).iterdir())
+        }
+        if is_file:  # these would claim general names in a folder that is not ours
+            written = {
+                path: place for path, place in written.items() if path.name.startswith(weights.stem + ".")
+            }
+        for place in written.values():
+            refuse_existing(place)
+        for path, place in written.items():
+            with replacing(place) as partial:
+                shutil.copyfile(path, partial)
+    return list(written.values())
+
+
+def _network(encoder: ImageEncoder, library: str) -> dict[str, Any]:
+    architecture = encoder.architecture
+    name = architecture.name.removeprefix(vision.TIMM)
+    native = name == "small" if library == "torchvision" else architecture.name.startswith(vision.TIMM)
+    if not (native or vision.TORCHVISION_RESNET.fullmatch(name)):
+        raise UserError(
+            f"{library} has no network like {architecture.name}. Export it to onnx, or to its own library."
+        )
+    return {
+        "library": library,
+        "name": name,
+        "channels": architecture.channels,
+        "options": architecture.options,
+    }
+
+
+def _state(encoder: ImageEncoder) -> dict[str, Tensor]:
+    return {name: value.contiguous() for name, value in encoder.backbone.net.state_dict().items()}
+
+
+def _torchvision(encoder: ImageEncoder, weights: Path, example: Tensor) -> Reloaded:
+    (save_file if weights.suffix == ".safetensors" else torch.save)(_state(encoder), weights)
+    shutil.copyfile(networks.__file__, weights.with_name("load.py"))
+    return networks.load(weights)
+
+
+def _timm(encoder: ImageEncoder, weights: Path, example: Tensor) -> Reloaded:
+    network, card = _network(encoder, "timm"), preprocessing_card(encoder)
+    if not (
+        encoder.front or network["name"].endswith(networks.CIFAR_STEM)
+    ):  # timm's own config cannot say these
+        inputs = {
+            "input_size": [card["channels"], card["size"], card["size"]],
+            "interpolation": "bilinear",
+            "crop_pct": card["crop_share"],
+        }
+        config = {
+            "architecture": network["name"],
+            "num_classes": 0,
+            "model_args": {"in_chans": card["channels"], **network["options"]},
+            "pretrained_cfg": inputs | {"mean": card["mean"], "std": card["std"], "num_classes": 0},
+        }
+        weights.with_name("config.json").write_text(json.dumps(config, indent=1))
+    return _torchvision(encoder, weights, example)
+
+
+def _transformers(encoder: ImageEncoder, weights: Path, example: Tensor) -> None:
+    if not isinstance(encoder.backbone, vision.Transformers) or encoder.front:
+        raise UserError(f"{encoder.architecture.name} is not a plain transformers model.")
+    encoder.backbone.net.save_pretrained(weights.parent)
+    card = preprocessing_card(encoder)
+    processor = {
+        "image_processor_type": "BitImageProcessor",
+        "size": {"shortest_edge": round(card["size"] / card["crop_share"])},
+        "crop_size": {"height": card["size"], "width": card["size"]},
+        "do_center_crop": True,
+        "resample": 2,
+        "image_mean": card["mean"],
+        "image_std": card["std"],
+    }
+    weights.with_name("preprocessor_config.json").write_text(json.dumps(processor, indent=1))
+
+
+def _onnx(encoder: ImageEncoder, weights: Path, example: Tensor) -> Reloaded:
+    _, runtime = (
+        import_extra(name, "pip install onnx onnxscript onnxruntime")
+        for name in ("onnxscript", "onnxruntime")
+    )
+    names = {"input_names": ["images"], "output_names": ["features"]}
+    shapes = ({0: torch.export.Dim("batch")},)
+    torch.onnx.export(
+        encoder.backbone,
+        (example,),
+        weights,
+        dynamic_shapes=shapes,
+        external_data=False,
+        verbose=False,
+        **names,
+    )  # type: ignore[arg-type]
+    session = runtime.InferenceSession(weights, providers=["CPUExecutionProvider"])
+    return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+
+
+def detectron2_name(name: str) -> str:
+    name = (
+        re.sub(r"^layer(\d)", lambda match: f"res{int(match[1]) + 1}", name)
+        if name.startswith("layer")
+        else f"stem.{name}"
+    )
+    return (
+        re.sub(r"bn(\d)", r"conv\1.norm", name)
+        .replace("downsample.0", "shortcut")
+        .replace("downsample.1", "shortcut.norm")
+    )
+
+
+def _detectron2(encoder: ImageEncoder, weights: Path, example: Tensor) -> None:
+    match = re.fullmatch(r"resnet(18|34|50|101|152)", encoder.architecture.name.removeprefix(vision.TIMM))
+    if not match or encoder.front:
+        raise UserError(
+            f"Detectron2 takes a plain ResNet with the 7×7 stem and no front, and this is {encoder.architecture.name}."
+        )
+    model = {
+        detectron2_name(name): value for name, value in _state(encoder).items() if "num_batches" not in name
+    }
+    torch.save({"model": model, "__author__": "viewmill", "matching_heuristics": True}, weights)
+    card, depth = preprocessing_card(encoder), int(match[1])
+    # Detectron2's defaults differ on the colour order, the scale, the stride and the norm, and load without complaint.
+    config = {
+        "INPUT": {"FORMAT": "L" if card["channels"] == 1 else "RGB"},
+        "MODEL": {
+            "WEIGHTS": weights.name,
+            "PIXEL_MEAN": [card["white"] * value for value in card["mean"]],
+            "PIXEL_STD": [card["white"] * value for value in card["std"]],
+            "BACKBONE": {"FREEZE_AT": 0},
+            "RESNETS": {
+                "DEPTH": depth,
+                "STRIDE_IN_1X1": False,
+                "NORM": "SyncBN",
+                "RES2_OUT_CHANNELS": 64 if depth < 50 else 256,
+            },
+        },
+    }
+    weights.with_suffix(".yaml").write_text(yaml.safe_dump(config))
+
+
+WRITERS: dict[str, Callable[[ImageEncoder, Path, Tensor], Reloaded | None]] = {
+    "torchvision": _torchvision,
+    "timm": _timm,
+    "onnx": _onnx,
+    "detectron2": _detectron2,
+    "transformers": _transformers,
+}

@@ -1,0 +1,53 @@
+"""Semi-supervised evaluation: fine-tune the whole backbone on a small share of the labels."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+
+from .features import LabelledPair
+from .image_encoder import ImageEncoder
+from .supervised import accuracies, cropped_batches, fit, trainable_copy, zero_linear
+
+BATCH = 64
+FEWEST_STEPS = 50
+HEAD_RATE = 0.01
+
+
+def balanced_subset(ids: NDArray[np.int64], labels: NDArray[np.int32], share: float) -> NDArray[np.int64]:
+    """The same for every encoder: that share of each class, and at least one image of it."""
+    shuffled = np.random.default_rng(0).permutation(ids)
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    classes = np.split(by_class, np.flatnonzero(np.diff(labels[by_class])) + 1)
+    return np.sort(np.concatenate([members[: max(round(share * len(members)), 1)] for members in classes]))
+
+
+def finetune(
+    encoder: ImageEncoder,
+    pair: LabelledPair,
+    share: float,
+    device: torch.device,
+    epochs: int = 20,
+    lr: float = 1e-4,
+) -> dict[str, Any]:
+    ids = balanced_subset(pair.train_ids, pair.train.labels, share)
+    tuned, steps = trainable_copy(encoder, device), max(epochs * len(ids) // BATCH, FEWEST_STEPS)
+    head = zero_linear(tuned.backbone.width, len(pair.classes), device)
+    groups = [
+        {"params": tuned.backbone.parameters(), "lr": lr},
+        {"params": head.parameters(), "lr": HEAD_RATE},
+    ]
+    batches = cropped_batches(tuned, pair.train, ids, BATCH, steps, device)
+    optimiser = torch.optim.AdamW(groups, weight_decay=0, fused=True)
+    fit(
+        optimiser,
+        lambda batch: F.cross_entropy(head(tuned.backbone(batch[0])), batch[1]),
+        batches,
+        steps,
+        f"fine-tuning on {share:.0%}",
+    )
+    val = pair.embed_val(tuned, device)
+    with torch.no_grad():
+        return accuracies(head(val.features), val.labels) | {"labelled_images": len(ids)}

@@ -1,0 +1,82 @@
+"""What the protocols that train on labels have in common."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from ..pipelines.feed import ImageFeed
+from ..pipelines.plan import Order
+from ..pipelines.progress import Progress
+from ..pipelines.sources import Source, Subset
+from ..pipelines.views import View
+from .image_encoder import ImageEncoder
+
+Item = TypeVar("Item")
+WARMUP_SHARE = 0.05
+
+
+def fit(
+    optimiser: torch.optim.Optimizer,
+    loss_of: Callable[[Item], Tensor],
+    batches: Iterable[Item],
+    steps: int,
+    title: str,
+) -> None:
+    """A short warm-up to each group's rate, then a cosine."""
+    warmup = max(WARMUP_SHARE * steps, 1)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimiser, lambda step: min((step + 1) / warmup, 1) * (1 + np.cos(np.pi * step / steps)) / 2
+    )
+    with Progress(title, steps) as progress:
+        for step, batch in enumerate(batches, 1):
+            optimiser.zero_grad()
+            loss_of(batch).backward()
+            optimiser.step()
+            schedule.step()
+            progress.update(step)
+
+
+def shuffled(size: int, batch_size: int, steps: int) -> Iterator[NDArray[np.int64]]:
+    return map(Order(size, min(batch_size, size), seed=0).ids, range(steps))
+
+
+def cropped_batches(
+    encoder: ImageEncoder,
+    source: Source,
+    ids: NDArray[np.int64],
+    batch_size: int,
+    steps: int,
+    device: torch.device,
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """(views, labels) under a random crop and flip. Small views are cropped gently, as little would be left of them."""
+    subset, size = Subset(source, ids), encoder.preprocessing.size
+    feed = ImageFeed(
+        subset, [View(size=size, area=(0.08 if size > 64 else 0.6, 1.0))], encoder.preprocessing, device
+    )
+    labels = torch.tensor(subset.labels, dtype=torch.long, device=device)
+    for batch in feed.batches(Order(len(ids), min(batch_size, len(ids)), seed=0), range(steps)):
+        yield batch.stacks[0], labels[batch.ids]
+
+
+def trainable_copy(encoder: ImageEncoder, device: torch.device) -> ImageEncoder:
+    twin = copy.deepcopy(encoder)
+    twin.backbone.to(device).train()
+    return twin
+
+
+def zero_linear(inputs: int, outputs: int, device: torch.device) -> nn.Linear:
+    """Starting at zero, it sends no noise into the backbone."""
+    layer = nn.Linear(inputs, outputs, device=device)
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
+def accuracies(logits: Tensor, labels: Tensor) -> dict[str, float]:
+    hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
+    return {"top1": 100 * hits[:, 0].double().mean().item(), "top5": 100 * hits.any(1).double().mean().item()}

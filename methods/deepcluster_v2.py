@@ -1,0 +1,77 @@
+"""DeepCluster-v2 (Caron et al. 2020): spherical k-means on last epoch's embeddings gives targets and prototypes."""
+
+import math
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from ..distributed import from_first_rank
+from ..models.backbone import Backbone
+from ..models.heads import mlp
+from ..pipelines.batch import Batch
+from .base import Method, MethodConfig, Output, Setup
+from .ops import gather, kmeans, log_partition, unit
+from .parts.labelling import PseudoLabels, step_generator
+
+BANKS = 2  # one for each global view
+
+
+class DeepClusterV2(Method):
+    class Config(MethodConfig):
+        clusters: PositiveInt = 3000
+        heads: PositiveInt = 3
+        temperature: PositiveFloat = 0.1
+        iterations: PositiveInt = 10
+        hidden: PositiveInt = 2048
+        width: PositiveInt = 128
+
+    view_count = None
+    banks: Tensor
+    prototypes: Tensor
+
+    def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
+        super().__init__(config, backbone, setup)
+        self.head = mlp(backbone.width, config.hidden, config.width, bias=True, last_bias=True)
+        self.labels = PseudoLabels(setup.samples, config.clusters, config.heads)
+        self.register_buffer("banks", torch.zeros(setup.samples, BANKS, config.width))
+        self.register_buffer("prototypes", torch.zeros(config.heads, config.clusters, config.width))
+
+    def embed(self, batch: Batch) -> Tensor:
+        """(images, views, width)."""
+        embeddings = unit(self.head(torch.cat([self.backbone(stack) for stack in batch.stacks])))
+        return embeddings.unflatten(0, (-1, len(batch))).transpose(0, 1)
+
+    def before_step(self, step: int) -> None:
+        if step == 0:  # the steps keep the banks fresh from here on, and no row is ever empty
+            self.banks.copy_(
+                self.encode_all(lambda batch: self.embed(batch)[:, :BANKS], step, augmented=True)
+            )
+        if step % self.setup.steps_per_epoch == 0:
+            config, generator = self.config, step_generator(step)
+            banks = [self.banks[:, head % BANKS].contiguous() for head in range(config.heads)]
+            found = [
+                kmeans(bank, config.clusters, config.iterations, generator, spherical=True) for bank in banks
+            ]
+            self.labels.replace([each.labels for each in found])
+            self.prototypes.copy_(from_first_rank(torch.stack([each.centres for each in found])))
+
+    def forward(self, batch: Batch) -> Output:
+        embeddings = self.embed(batch)
+        anchors = embeddings / self.config.temperature
+        losses = [
+            log_partition(anchors.flatten(0, 1), prototypes).mean()
+            - (anchors * prototypes[labels, None]).sum(2).mean()
+            for prototypes, labels in zip(self.prototypes, self.labels.table[batch.ids].T, strict=True)
+        ]
+        ids, latest = gather(batch.ids), gather(embeddings[:, :BANKS].detach())
+        self.banks.index_copy_(0, ids, torch.where(latest.isfinite().all(), latest, self.banks[ids]))
+        return Output(
+            torch.stack(losses).mean(),
+            embeddings[:, 0],
+            math.log(self.config.clusters),
+            metrics=self.labels.metrics,
+        )
+
+    def clusters(self, final: bool) -> Tensor:
+        return self.labels.table[:, 0]

@@ -1,0 +1,94 @@
+"""DINO (Caron et al. 2021): every crop predicts a momentum teacher's centred, sharpened output for the global crops."""
+
+import math
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from ..models.backbone import Backbone, momentum_copy
+from ..pipelines.batch import Batch
+from ..settings import Share
+from .base import Method, MethodConfig, Output, Setup
+from .ops import annealed_momentum, full_precision, gather, momentum_update, swapped_loss, unit
+
+GLOBAL_VIEWS = 2
+
+
+class Head(nn.Module):
+    """An MLP, then cosines to the prototypes: the paper's weight-normalised layer with its gain held at 1."""
+
+    def __init__(self, inputs: int, config: "DINO.Config") -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        for before in (inputs, config.hidden):
+            layers += [
+                nn.Linear(before, config.hidden),
+                *[nn.BatchNorm1d(config.hidden)] * config.norm,
+                nn.GELU(),
+            ]
+        self.mlp = nn.Sequential(*layers, nn.Linear(config.hidden, config.width))
+        self.prototypes = nn.Parameter(0.02 * torch.randn(config.prototypes, config.width))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return unit(self.mlp(features)) @ unit(self.prototypes).T
+
+
+class DINO(Method):
+    class Config(MethodConfig):
+        prototypes: PositiveInt = 65536
+        hidden: PositiveInt = 2048
+        width: PositiveInt = 256
+        norm: bool = False  # batch norm in the head
+        temperature: PositiveFloat = 0.1
+        teacher_temperature: tuple[PositiveFloat, PositiveFloat] = (0.04, 0.07)  # rising over `warmup_epochs`
+        warmup_epochs: NonNegativeFloat = 30
+        momentum: Share = 0.996
+        centre_momentum: Share = 0.9
+        frozen_epochs: NonNegativeFloat = 1  # for which the prototypes stay as they are
+
+    view_count = None
+    remedy = "lower method.teacher_temperature, raise method.momentum, or lower optimiser.lr"
+    centre: Tensor
+
+    def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
+        super().__init__(config, backbone, setup)
+        self.head = Head(backbone.width, config)
+        self.teacher = momentum_copy(nn.Sequential(backbone, self.head))
+        self.register_buffer("centre", torch.zeros(config.prototypes))
+        self.teacher_temperature = config.teacher_temperature[0]
+
+    def before_step(self, step: int) -> None:
+        first, last = self.config.teacher_temperature
+        warmed = min(step / max(self.config.warmup_epochs * self.setup.steps_per_epoch, 1), 1)
+        self.teacher_temperature = first + (last - first) * warmed
+
+    def forward(self, batch: Batch) -> Output:
+        student = self.head(torch.cat([self.backbone(stack) for stack in batch.stacks])).unflatten(
+            0, (-1, len(batch))
+        )
+        with torch.no_grad():
+            teacher = self.teacher(torch.cat(batch.views[:GLOBAL_VIEWS])).unflatten(0, (-1, len(batch)))
+        return Output(
+            self.loss(student, teacher),
+            chance=math.log(self.config.prototypes),
+            scores=teacher[0] - self.centre,
+        )
+
+    @full_precision
+    def loss(self, student: Tensor, teacher: Tensor) -> Tensor:
+        """From (views, images, prototypes) scores. It also moves the centre."""
+        targets = ((teacher - self.centre) / self.teacher_temperature).softmax(-1)
+        mean = gather(teacher.mean((0, 1))[None]).mean(0)
+        self.centre.lerp_(
+            torch.where(mean.isfinite().all(), mean, self.centre), 1 - self.config.centre_momentum
+        )
+        return swapped_loss(student, targets, self.config.temperature)
+
+    def before_update(self, step: int) -> None:
+        if step < self.config.frozen_epochs * self.setup.steps_per_epoch:
+            self.head.prototypes.grad = None
+
+    def after_update(self, step: int) -> None:
+        momentum = annealed_momentum(self.config.momentum, step / self.setup.steps)
+        momentum_update(self.teacher, nn.Sequential(self.backbone, self.head), momentum)

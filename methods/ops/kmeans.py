@@ -1,0 +1,82 @@
+"""k-means on the device, in memory that grows only with the points and the centres."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .precision import full_precision, unit
+from .tiled import row_tiles
+
+NUDGE = 1 / 1024
+
+
+class Clusters(NamedTuple):
+    centres: Tensor
+    labels: Tensor
+    inertia: Tensor  # the sum of squared distances to the centres
+
+
+def _assign(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
+    """Each point's nearest centre c, and x·c − ‖c‖²/2 for it."""
+    labels, best = points.new_empty(len(points), dtype=torch.long), points.new_empty(len(points))
+    halves = centres.square().sum(1) / -2
+    for rows in row_tiles(points, len(centres)):
+        torch.max(torch.addmm(halves, points[rows], centres.T), 1, out=(best[rows], labels[rows]))
+    return labels, best
+
+
+def _reseed(centres: Tensor, sizes: Tensor, generator: torch.Generator | None) -> None:
+    """Each empty cluster splits a donor, drawn in proportion to the points it can spare."""
+    sizes = sizes.to("cpu", torch.float32, copy=True)
+    nudges = NUDGE * (1 - 2 * (torch.arange(centres.shape[1], device=centres.device) % 2))
+    for empty in (sizes == 0).nonzero()[:, 0].tolist():
+        donor = int(torch.multinomial((sizes - 1).clamp_min(1e-9), 1, generator=generator))
+        centres[empty], centres[donor] = centres[donor] * (1 + nudges), centres[donor] * (1 - nudges)
+        sizes[empty] = sizes[donor] = sizes[donor] / 2
+
+
+@torch.no_grad()
+@full_precision
+def kmeans(
+    points: Tensor,
+    count: int,
+    iterations: int = 20,
+    generator: torch.Generator | None = None,
+    spherical: bool = False,
+) -> Clusters:
+    """Lloyd's algorithm from `count` random points, on one rank's data. `generator` is a host generator.
+
+    With `spherical`, centres have unit length, and an empty cluster keeps its centre instead of being reseeded.
+    """
+    if count > len(points):
+        raise ValueError(f"{len(points)} points cannot fill {count} clusters.")
+    centres = points[torch.randperm(len(points), generator=generator)[:count].to(points.device)]
+    centres = unit(centres) if spherical else centres
+    for _ in range(iterations):
+        labels, _ = _assign(points, centres)
+        sums, sizes = (
+            torch.zeros_like(centres).index_add_(0, labels, points),
+            labels.bincount(minlength=count),
+        )
+        centres = torch.where(sizes[:, None] > 0, unit(sums) if spherical else sums / sizes[:, None], centres)
+        if not spherical:
+            _reseed(centres, sizes, generator)
+    labels, best = _assign(points, centres)
+    return Clusters(
+        centres,
+        labels,
+        (torch.linalg.vector_norm(points, dim=1).square() - 2 * best).sum(dtype=torch.float64),
+    )
+
+
+@torch.no_grad()
+@full_precision
+def whiten(points: Tensor, width: int) -> Tensor:
+    """Unit vectors along the `width` leading principal components, each scaled to equal variance."""
+    centred = points - points.mean(0)
+    variances, directions = torch.linalg.eigh((centred.T @ centred / len(points)).double())
+    variances = variances[-width:].clamp_min(
+        1e-6 * variances[-1] + 1e-30
+    )  # directions without variance hold only noise
+    return unit(centred @ (directions[:, -width:] / variances.sqrt()).to(points.dtype))

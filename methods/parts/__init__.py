@@ -1,0 +1,1 @@
+"""Pieces that a few methods share."""

@@ -1,0 +1,66 @@
+"""SeLa (Asano et al. 2020): alternate between classifying and relabelling into classes of equal size."""
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from ..distributed import rank
+from ..models.backbone import Backbone
+from ..pipelines.batch import Batch
+from ..pipelines.progress import say
+from .base import Method, MethodConfig, Output, Setup
+from .ops import balanced_labels, full_precision
+from .parts.labelling import PseudoLabels
+
+
+class SeLa(Method):
+    class Config(MethodConfig):
+        clusters: PositiveInt = 3000
+        heads: PositiveInt = 10
+        sharpness: PositiveFloat = 25.0  # λ
+        relabellings: PositiveInt = 100
+        spacing: PositiveFloat = 2.0  # their times follow this power: 1 is even, 2 crowds them early
+        tolerance: PositiveFloat = 0.1
+        most_iterations: PositiveInt = 1000
+
+    view_count = 1
+
+    def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
+        super().__init__(config, backbone, setup)
+        self.heads = nn.Linear(backbone.width, config.heads * config.clusters)
+        self.labels = PseudoLabels(setup.samples, config.clusters, config.heads)
+        span, last = setup.steps + 1.01 * setup.steps_per_epoch, max(config.relabellings - 1, 1)
+        self.relabel_steps = {
+            int(span * (number / last) ** config.spacing) for number in range(config.relabellings)
+        }
+
+    def before_step(self, step: int) -> None:
+        if step in self.relabel_steps:
+            self.relabel(self.encode_all(lambda batch: self.backbone(batch.stacks[0]), step, augmented=True))
+
+    @torch.no_grad()
+    @full_precision
+    def relabel(self, features: Tensor) -> None:
+        config = self.config
+        heads = zip(self.heads.weight.chunk(config.heads), self.heads.bias.chunk(config.heads), strict=True)
+        found = [
+            balanced_labels(
+                F.linear(features, weight, bias), config.sharpness, config.tolerance, config.most_iterations
+            )
+            for weight, bias in heads
+        ]
+        self.labels.replace([each.labels for each in found])
+        if rank() == 0 and not all(each.converged for each in found):
+            say(
+                f"Relabelling stopped at {config.most_iterations} iterations, so the classes are less balanced."
+            )
+
+    def forward(self, batch: Batch) -> Output:
+        logits = self.heads(self.backbone(batch.stacks[0])).view(-1, self.config.clusters)
+        return Output(
+            F.cross_entropy(logits, self.labels.table[batch.ids].flatten()), metrics=self.labels.metrics
+        )
+
+    def clusters(self, final: bool) -> Tensor:
+        return self.labels.table[:, 0]

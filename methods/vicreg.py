@@ -1,0 +1,44 @@
+"""VICReg (Bardes et al. 2022): views agree, while every dimension keeps its variance and none repeats another."""
+
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from ..models.backbone import Backbone
+from ..models.heads import mlp
+from ..pipelines.batch import Batch
+from .base import Method, MethodConfig, Output, Setup
+from .ops import full_precision, gather
+
+
+@full_precision
+def vicreg_loss(
+    first: Tensor, second: Tensor, invariance: float, variance: float, covariance: float
+) -> Tensor:
+    loss = invariance * F.mse_loss(first, second)
+    for view in (gather(first), gather(second)):
+        centred = view - view.mean(0)
+        covariances = centred.T @ centred / (len(view) - 1)
+        variances = covariances.diagonal()
+        loss = loss + variance * F.relu(1 - (variances + 1e-4).sqrt()).mean() / 2
+        loss = loss + covariance * (covariances.square().sum() - variances.square().sum()) / len(variances)
+    return loss
+
+
+class VICReg(Method):
+    class Config(MethodConfig):
+        widths: tuple[PositiveInt, ...] = (8192, 8192, 8192)
+        invariance: NonNegativeFloat = 25.0
+        variance: NonNegativeFloat = 25.0
+        covariance: NonNegativeFloat = 1.0
+
+    def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
+        super().__init__(config, backbone, setup)
+        self.expander = mlp(backbone.width, *config.widths, bias=True)
+
+    def forward(self, batch: Batch) -> Output:
+        first, second = (self.expander(self.backbone(view)) for view in batch.views)
+        return Output(
+            vicreg_loss(first, second, self.config.invariance, self.config.variance, self.config.covariance),
+            first,
+        )

@@ -1,0 +1,2 @@
+base: byol-cifar
+method: {name: lewel_b}

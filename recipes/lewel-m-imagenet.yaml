@@ -1,0 +1,2 @@
+base: moco-v2-imagenet
+method: {name: lewel_m}

@@ -1,0 +1,2 @@
+views:
+  both: {count: 1}
