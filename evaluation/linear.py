@@ -67,7 +67,7 @@ class Probes(nn.Module):
         return [
             {
                 name: sum(count * scores[rate][name] for count, scores in parts) / len(data.labels)
-                for name in ("top1", "top5")
+                for name in ("top1", "top5", "loss")
             }
             for rate in range(len(self.rates))
         ]
@@ -78,7 +78,8 @@ def _held_out(count: int) -> Tensor:
 
 
 def _choose(probes: Probes, held_out: Labelled) -> int:
-    return int(np.argmax([scores["top1"] for scores in probes.score(held_out)]))
+    """By the loss, which a small held-out set measures with much less noise than the accuracy."""
+    return int(np.argmin(np.nan_to_num([scores["loss"] for scores in probes.score(held_out)], nan=np.inf)))
 
 
 def _steps(samples: int, epochs: int) -> int:

@@ -18,7 +18,7 @@ PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "J
 RAW_MAGIC = b"VMPX"
 RAW_HEADER = struct.Struct("<4sIIHH")  # magic, height, width, channels, bits
 TIFF_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-EXIF_SEARCH_BYTES = 4096
+START_OF_SCAN = 0xDA
 
 
 def raw_header(height: int, width: int, channels: int = 3, bits: int = 8) -> bytes:
@@ -84,8 +84,7 @@ class Jpeg(Picture):
         height, width, space, _ = simplejpeg.decode_jpeg_header(data)
         if space in ("CMYK", "YCCK"):
             raise ValueError("left to Pillow")
-        has_exif = data.find(b"Exif\0\0", 0, EXIF_SEARCH_BYTES) >= 0
-        orientation = _orientation(_pillow_open(data)) if has_exif else 1
+        orientation = _orientation(_pillow_open(data)) if _has_exif(data) else 1
         self._stored_size = height, width
         super().__init__(data, height, width, 1 if space == "Gray" else 3, 8, orientation)
 
@@ -182,6 +181,16 @@ class Bands(Picture):
 
 def _pillow_open(data: bytes) -> Image.Image:
     return Image.open(io.BytesIO(data), formats=PILLOW_FORMATS)
+
+
+def _has_exif(jpeg: bytes) -> bool:
+    """Hop over the header's segments, which is far cheaper than having Pillow parse them."""
+    at = 2
+    while jpeg[at] == 0xFF and jpeg[at + 1] not in (START_OF_SCAN, 0xFF):
+        if jpeg.startswith(b"Exif", at + 4):
+            return True
+        at += 2 + (jpeg[at + 2] << 8 | jpeg[at + 3])
+    return jpeg[at + 1] != START_OF_SCAN  # an irregular header is left to Pillow
 
 
 def _orientation(image: Image.Image) -> int:

@@ -1,3 +1,3 @@
 base: parts/tiny
-epochs: 14
-method: {name: byol, momentum: 0.95, hidden: 512, width: 128}
+epochs: 11
+method: {name: byol, momentum: 0.9, hidden: 512, width: 128}

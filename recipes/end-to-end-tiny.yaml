@@ -1,2 +1,3 @@
 base: parts/tiny
-method: {name: end_to_end, temperature: 0.2, norm_groups: 4}
+epochs: 9
+method: {name: end_to_end, temperature: 0.15, norm_groups: 4}

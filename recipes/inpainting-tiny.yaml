@@ -1,5 +1,5 @@
 base: [parts/tiny, parts/one-view]
-epochs: 6
+epochs: 8
 method: {name: inpainting, rim: 1, bottleneck: 128, hidden: 32, stages: 2}
 views:
-  both: {area: [0.7, 1.0], jitter: {p: 0}, grey: 0}
+  both: {area: [0.6, 1.0], grey: 0.3}

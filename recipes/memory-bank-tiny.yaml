@@ -1,5 +1,5 @@
 base: parts/tiny
-epochs: 24
-method: {name: memory_bank, temperature: 0.15, negatives: 4096}
+epochs: 30
+method: {name: memory_bank, temperature: 0.1, negatives: 1024, momentum: 0.2}
 views:
   both: {count: 1}

@@ -1,3 +1,3 @@
 base: parts/tiny
-epochs: 30
-method: {name: simclr, temperature: 0.3}
+epochs: 24
+method: {name: simclr, temperature: 0.15}

@@ -18,19 +18,18 @@ dali = import_extra("nvidia.dali", "pip install nvidia-dali-cuda130")
 
 
 def define_pipeline(
-    sizes: Sequence[int], encoded: bool, batch_size: int, threads: int, gpu: int | None
-) -> Any:
-    """With a `gpu`, decoding is `mixed` and resizing runs there. Without `encoded`, the input is pixels."""
+    sizes: Sequence[int], encoded: bool, batch_size: int, threads: int, on_gpu: bool, gpu: int | None = None) -> Any:
+    """`on_gpu`, decoding is `mixed` and resizing runs there. Without `encoded`, the input is pixels."""
     pipeline = dali.Pipeline(batch_size, threads, device_id=gpu, prefetch_queue_depth=1)
     with pipeline:
         if encoded:
             files = dali.fn.external_source(name="pictures", dtype=dali.types.UINT8, ndim=1, no_copy=True)
             pictures = dali.fn.decoders.image(
-                files, device="cpu" if gpu is None else "mixed", jpeg_fancy_upsampling=True
+                files, device="mixed" if on_gpu else "cpu", jpeg_fancy_upsampling=True
             )
         else:
             pictures = dali.fn.external_source(
-                name="pictures", device="cpu" if gpu is None else "gpu", layout="HWC"
+                name="pictures", device="gpu" if on_gpu else "cpu", layout="HWC"
             )
         corners = dali.fn.external_source(
             name="corners", dtype=dali.types.FLOAT, ndim=3
@@ -79,7 +78,7 @@ class DaliLoader(Loader):
         if self._pipeline is None or self._pipeline.max_batch_size < len(ids):
             gpu = (self.device.index or 0) if on_gpu else None
             self._pipeline = define_pipeline(
-                self.view_sizes.tolist(), encoded, len(ids), self.workers.threads, gpu
+                self.view_sizes.tolist(), encoded, len(ids), self.workers.threads, on_gpu, gpu
             )
         inputs = [_as_file(picture) for picture in pictures] if encoded else pictures
         self._pipeline.feed_input("pictures", inputs)

@@ -45,7 +45,7 @@ def number_classes(labels: Sequence[str | None]) -> tuple[NDArray[np.int32], lis
 def folder_labels(names: Sequence[str]) -> list[str | None]:
     """An image's class is the first folder in which paths differ; in a lone chain of folders, the last one."""
     folders = {name.rpartition("/")[0] for name in names}
-    shared = os.path.commonprefix([folder.split("/") for folder in folders])
+    shared = os.path.commonprefix([folder.split("/") for folder in folders])  # noqa: RUF071 (of lists)
     depth = len(shared) - (len(folders) == 1)
     label_of = {folder: next(iter(folder.split("/")[depth:]), None) for folder in folders}
     return [label_of[name.rpartition("/")[0]] for name in names]

@@ -1,0 +1,124 @@
+"""Packing against FFCV's writer, and what a pack of two million images costs to open and to read."""
+
+import contextlib
+import io
+import sys
+import tempfile
+import time
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from PIL import Image
+
+import harness
+from harness import CORES, OURS, Figures
+from viewmill.evaluation.image_encoder import IMAGENET
+from viewmill.pipelines.feed import ImageFeed
+from viewmill.pipelines.pack_writer import Record, write_records
+from viewmill.pipelines.packing import Conversion, pack
+from viewmill.pipelines.plan import Order
+from viewmill.pipelines.sources import Source, open_source
+from viewmill.pipelines.sources.folder import Files
+from viewmill.pipelines.sources.pack import PackLayout
+from viewmill.pipelines.views import View
+from viewmill.pipelines.workers import Workers
+
+SHORT_SIDE, QUALITY = 256, 90
+
+
+class ForFfcv:
+    """FFCV's writer limits the longer side only. This does its resize for it, with its filter, to equal size."""
+
+    def __init__(self, files: list[str]) -> None:
+        self.files = files
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        import cv2
+
+        image = cv2.imread(self.files[index], cv2.IMREAD_COLOR_RGB)
+        scale = SHORT_SIDE / min(image.shape[:2])
+        return cv2.resize(image, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA) if scale < 1 else image, 0
+
+
+def against_ffcv(data: Path, entries: int, rounds: int, scratch: Path) -> tuple[Figures, dict[str, float]]:
+    import cv2
+    from ffcv.fields import IntField, RGBImageField
+    from ffcv.writer import DatasetWriter
+
+    cv2.setNumThreads(0)
+    source = open_source(data)
+    files = [str(data.absolute() / source.name(entry % len(source))) for entry in range(entries)]
+    paths = {OURS: scratch / "ours.pack", f"{OURS}, .beton": scratch / "ours.beton", "ffcv": scratch / "ffcv.beton"}
+
+    def ours(path: Path, kind: Any) -> None:
+        path.unlink(missing_ok=True)
+        pack(Files(data, data, files, [None] * entries), path, Conversion(SHORT_SIDE, quality=QUALITY, format=kind))
+
+    def theirs() -> None:
+        fields = {"image": RGBImageField("jpg", jpeg_quality=QUALITY), "label": IntField()}
+        with contextlib.redirect_stdout(sys.stderr):
+            DatasetWriter(str(paths["ffcv"]), fields, num_workers=CORES).from_indexed_dataset(ForFfcv(files))
+
+    calls = {OURS: lambda: ours(paths[OURS], "viewmill"), f"{OURS}, .beton": lambda: ours(paths[f"{OURS}, .beton"], "beton"), "ffcv": theirs}
+    return harness.compare(calls, rounds, entries), {name: open_source(path).sizes().mean() for name, path in paths.items()}
+
+
+class Copies(Source):
+    """One small JPEG under many names."""
+
+    def __init__(self, count: int) -> None:
+        self.path, self.classes, self.labels = Path(), [], np.full(count, -1, np.int32)
+        Image.radial_gradient("L").convert("RGB").resize((16, 16)).save(file := io.BytesIO(), "JPEG", optimize=True)
+        self._data = file.getvalue()
+
+    def name(self, image: int) -> str:
+        return f"class{image % 1000:04d}/image{image:08d}.jpg"
+
+    def read(self, image: int) -> bytes:
+        return self._data
+
+    def sizes(self) -> Any:
+        return np.full(len(self), len(self._data))
+
+
+def large_pack(count: int, steps: int, scratch: Path) -> dict[str, Any]:
+    """Memory is the process's private pages above those it held before opening, after each of five epochs' first steps."""
+    write_records(Copies(count), path := scratch / "large.pack", PackLayout(), Record, "", Workers(1))
+
+    def private() -> float:
+        harness.extra_memory(lambda: None)  # hands freed pages back
+        memory = psutil.Process().memory_info()
+        return (memory.rss - memory.shared) / 1e6
+
+    before, started = private(), time.perf_counter()
+    source = open_source(path)
+    opening, order, memory = time.perf_counter() - started, Order(count, 256, seed=0), []
+    feed = ImageFeed(source, [View(size=32, count=2)], IMAGENET, torch.device("cpu"))
+    for epoch in range(5):
+        for _ in islice(feed.batches(order, range(epoch * order.steps_per_epoch, sys.maxsize)), steps):
+            pass
+        memory.append(round(private() - before, 1))
+    return {"images": count, "open_seconds": opening, "loader": feed.choice, "loader_mb_by_epoch": memory}
+
+
+def main() -> None:
+    options = harness.parser(__doc__, ["writing", "large"], "photos").parse_args()
+    cases, results, more = options.cases or ["writing", "large"], {}, {}
+    with tempfile.TemporaryDirectory() as scratch:
+        if "large" in cases:
+            more["large_pack"] = large_pack(300_000 if options.quick else 2_000_000, 50 if options.quick else 300, Path(scratch))
+        if "writing" in cases and harness.installed("ffcv"):
+            data = options.data or harness.shared_images("photos")
+            results["writing"], more["mean_record_bytes"] = against_ffcv(data, 1000 if options.quick else 5000, 3, Path(scratch))
+    harness.report(results, options.json, **more)
+
+
+if __name__ == "__main__":
+    main()

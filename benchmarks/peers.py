@@ -1,0 +1,175 @@
+"""Other libraries' pipelines, from JPEG files to normalised views, each set up as its experienced users have it.
+
+All run SimCLR's ImageNet chain: crop, flip, jitter(.8, .8, .8, .2) at 0.8, grey at 0.2, blur at 0.5, normalise.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
+
+from harness import CORES, Tick, device
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+Crop = tuple[int, tuple[float, float]]  # size, and the range of its area
+TWO_VIEWS: list[Crop] = [(224, (0.08, 1.0))] * 2
+MULTI_CROP: list[Crop] = [(224, (0.14, 1.0))] * 2 + [(96, (0.05, 0.14))] * 6
+
+
+@dataclass(frozen=True)
+class Job:
+    files: list[str]  # an epoch's entries
+    crops: list[Crop]
+    batch_size: int
+    beton: Path | None = None  # the same bytes, each file once
+    pack: Path | None = None
+
+
+class Samples(torch.utils.data.Dataset):
+    def __init__(self, files: list[str], load: Callable[[str], Any]) -> None:
+        self.files, self.load = files, load
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.load(self.files[index])
+
+
+def epochs(job: Job, load: Callable[[str], Any]) -> Iterator[list[torch.Tensor]]:
+    target = device()
+    loader = DataLoader(
+        Samples(job.files, load), job.batch_size, shuffle=True, drop_last=True, num_workers=CORES, persistent_workers=True, pin_memory=target.type == "cuda"
+    )
+    for _ in count():
+        for views in loader:
+            yield [view.to(target, non_blocking=True) for view in views]
+
+
+def drain(batches: Iterable[Any], job: Job, tick: Tick) -> None:
+    for _ in batches:
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()
+        tick(job.batch_size)
+
+
+def open_rgb(file: str) -> Image.Image:
+    return Image.open(file).convert("RGB")
+
+
+def lightly_transform(crops: list[Crop]) -> Any:
+    from lightly.transforms import SimCLRTransform, SwaVTransform
+
+    return SimCLRTransform() if crops == TWO_VIEWS else SwaVTransform(hf_prob=0.5, cj_strength=1.0)
+
+
+def lightly(job: Job, tick: Tick) -> None:
+    transform = lightly_transform(job.crops)
+    drain(epochs(job, lambda file: transform(open_rgb(file))), job, tick)
+
+
+def albumentations_chain() -> list[Any]:
+    import albumentations as A
+    import cv2
+
+    cv2.setNumThreads(0)
+    blur = A.GaussianBlur(sigma_limit=(0.1, 2.0), p=0.5)
+    return [A.HorizontalFlip(), A.ColorJitter(0.8, 0.8, 0.8, 0.2, p=0.8), A.ToGray(p=0.2), blur, A.Normalize(MEAN, STD)]
+
+
+def albumentations(job: Job, tick: Tick) -> None:
+    """Its crops are not antialiased, which is less work than ours."""
+    import albumentations as A
+    import cv2
+
+    chains = [A.Compose([A.RandomResizedCrop((size, size), area), *albumentations_chain()]) for size, area in job.crops]
+
+    def load(file: str) -> list[torch.Tensor]:
+        image = cv2.imread(file, cv2.IMREAD_COLOR_RGB)
+        return [torch.from_numpy(chain(image=image)["image"]) for chain in chains]  # left channels-last, which is cheaper
+
+    drain(epochs(job, load), job, tick)
+
+
+def kornia_chain() -> torch.nn.Module:
+    import kornia.augmentation as K
+
+    return torch.nn.Sequential(
+        K.RandomHorizontalFlip(),
+        K.ColorJitter(0.8, 0.8, 0.8, 0.2, p=0.8),
+        K.RandomGrayscale(p=0.2),
+        K.RandomGaussianBlur((23, 23), (0.1, 2.0), p=0.5),
+        K.Normalize(torch.tensor(MEAN), torch.tensor(STD)),
+    )
+
+
+def kornia(job: Job, tick: Tick) -> None:
+    """Workers decode and crop bytes; Kornia colours whole batches on the device."""
+    import cv2
+    from torchvision.transforms import v2
+
+    crops, chain = [v2.RandomResizedCrop(size, area) for size, area in job.crops], kornia_chain()
+
+    def load(file: str) -> list[torch.Tensor]:
+        image = torch.from_numpy(cv2.imread(file, cv2.IMREAD_COLOR_RGB)).permute(2, 0, 1)
+        return [crop(image) for crop in crops]
+
+    drain(([chain(view / 255) for view in views] for views in epochs(job, load)), job, tick)
+
+
+def dali(job: Job, tick: Tick) -> None:
+    """One decode for all views, and conditionals so that skipped steps cost nothing."""
+    from nvidia.dali import fn, pipeline_def, types
+
+    gpu = torch.cuda.is_available()
+
+    def chance(p: float) -> Any:
+        return fn.random.coin_flip(probability=p, dtype=types.BOOL)
+
+    def view(image: Any, size: int, area: tuple[float, float]) -> Any:
+        image = fn.random_resized_crop(image, size=size, random_area=area, antialias=True)
+        if chance(0.8):
+            factors = {name: fn.random.uniform(range=(0.2, 1.8)) for name in ("brightness", "contrast", "saturation")}
+            image = fn.color_twist(image, hue=fn.random.uniform(range=(-72, 72)), **factors)
+        if chance(0.2):
+            image = fn.hsv(image, saturation=0.0)
+        if chance(0.5):
+            image = fn.gaussian_blur(image, sigma=fn.random.uniform(range=(0.1, 2.0)))
+        mean, std = ([255 * value for value in values] for values in (MEAN, STD))
+        return fn.crop_mirror_normalize(image, mirror=fn.random.coin_flip(), mean=mean, std=std, output_layout="HWC")
+
+    @pipeline_def(batch_size=job.batch_size, num_threads=CORES, device_id=0 if gpu else None, enable_conditionals=True)
+    def define() -> Any:
+        files, _ = fn.readers.file(files=job.files, random_shuffle=True, initial_fill=64)
+        image = fn.decoders.image(files, device="mixed" if gpu else "cpu")
+        views = []
+        for size, area in job.crops:
+            views.append(view(image, size, area))
+        return tuple(views)
+
+    pipeline = define()
+    drain((pipeline.run() for _ in count()), job, tick)
+
+
+def ffcv(job: Job, tick: Tick) -> None:
+    """FFCV has no hue, grey or blur, so it is timed without them, which is less work than ours."""
+    from ffcv import Loader, transforms
+    from ffcv.fields.decoders import RandomResizedCropRGBImageDecoder
+    from ffcv.pipeline import PipelineSpec
+
+    def view(size: int, area: tuple[float, float]) -> Any:
+        colours = [kind(0.8, p=0.8) for kind in (transforms.RandomBrightness, transforms.RandomContrast, transforms.RandomSaturation)]
+        normalise = transforms.NormalizeImage(255 * np.array(MEAN), 255 * np.array(STD), np.float32)
+        steps = [transforms.RandomHorizontalFlip(), *colours, normalise, transforms.ToTensor(), transforms.ToDevice(device())]
+        return PipelineSpec("image", RandomResizedCropRGBImageDecoder((size, size), scale=area), steps)
+
+    pipelines = {"image": None, "label": None} | {f"view{number}": view(*crop) for number, crop in enumerate(job.crops)}
+    entries = np.random.default_rng(0).permutation(len(job.files)) % len(set(job.files))
+    loader = Loader(str(job.beton), job.batch_size, CORES, indices=entries, pipelines=pipelines)
+    drain((batch for _ in count() for batch in loader), job, tick)

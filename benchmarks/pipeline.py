@@ -1,0 +1,144 @@
+"""Images a second from JPEG files to normalised views: ours and the peers, on the same files and cores."""
+
+import tempfile
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+import harness
+import peers
+from harness import CORES, OURS, Figures, Tick
+from peers import MULTI_CROP, TWO_VIEWS, Job
+from viewmill.evaluation.image_encoder import IMAGENET
+from viewmill.pipelines.augment import Augment
+from viewmill.pipelines.feed import ImageFeed
+from viewmill.pipelines.loaders import Loading
+from viewmill.pipelines.packing import Conversion, pack
+from viewmill.pipelines.plan import Order, plan_step
+from viewmill.pipelines.sources import Source, open_source
+from viewmill.pipelines.sources.folder import Files
+from viewmill.pipelines.views import Blur, Jitter, View, by_resolution
+
+EPOCH_ENTRIES = 5000
+CAMERA_SIZE, CAMERA_PICTURES = (4000, 3000), 12
+CHAIN = {"jitter": Jitter(p=0.8, brightness=0.8, contrast=0.8, saturation=0.8, hue=0.2), "grey": 0.2, "blur": Blur(p=0.5)}
+# Case → its files and its crops.
+RACES = {
+    "originals, 2x224": ("originals", TWO_VIEWS),
+    "originals, 2x224 + 6x96": ("originals", MULTI_CROP),
+    "256 px pack, 2x224": ("small", TWO_VIEWS),
+    "256 px pack, 2x224 + 6x96": ("small", MULTI_CROP),
+    "12 megapixels, 2x224": ("camera", TWO_VIEWS),
+}
+COLOUR = "colour chain"
+PEER_MODULES = {"lightly": "lightly", "albumentations": "albumentations", "kornia": "kornia", "dali": "nvidia.dali", "ffcv": "ffcv"}
+
+
+class RepeatedOrder(Order):
+    """An epoch of `entries`, in which each image comes several times and is decoded afresh each time."""
+
+    def __init__(self, images: int, entries: int, batch_size: int) -> None:
+        super().__init__(entries, batch_size, seed=0)
+        self.images = images
+
+    def ids(self, step: int) -> Any:
+        return super().ids(step) % self.images
+
+
+def ours(job: Job, loader: Any, loading: Loading, tick: Tick) -> None:
+    path = job.beton if loader == "ffcv" else job.pack
+    source = open_source(path) if path else Files(Path(), Path(), job.files, [None] * len(job.files))
+    views = [View(size=size, area=area, **CHAIN) for size, area in job.crops]
+    feed = ImageFeed(source, views, IMAGENET, harness.device(), loader=loader, loading=loading)
+    peers.drain(feed.batches(RepeatedOrder(len(source), len(job.files), job.batch_size), count()), job, tick)
+
+
+def racers(job: Job, quick: bool, scaling: bool) -> dict[str, Any]:
+    streamed = Loading(resident=False)
+    found = {OURS: partial(ours, job, "auto", streamed)}
+    if scaling:
+        found[f"{OURS}, 1 thread"] = partial(ours, job, "auto", Loading(resident=False, threads=1))
+    if torch.cuda.is_available() and harness.installed("nvidia.nvimgcodec"):
+        found[f"{OURS}, nvimagecodec"] = partial(ours, job, "auto", Loading(decoder="nvimagecodec"))
+    for name, module in PEER_MODULES.items():
+        if harness.installed(module) and not (quick and name in ("dali", "ffcv")):
+            found[name] = partial(getattr(peers, name), job)
+            if name in ("dali", "ffcv"):
+                found[f"{OURS}, {name} loader"] = partial(ours, job, name, streamed)
+    return found
+
+
+def camera_pictures(source: Source, folder: Path) -> None:
+    """Mosaics of the photos, each enlarged to 1000×750: about 2.5 MB at quality 92, as phones write."""
+    (width, height), tile = CAMERA_SIZE, count()
+    for number in range(CAMERA_PICTURES):
+        mosaic = Image.new("RGB", CAMERA_SIZE)
+        for left, top in np.ndindex(4, 4):
+            photo = peers.open_rgb(str(source.path / source.name(next(tile) % len(source))))
+            mosaic.paste(photo.resize((width // 4, height // 4), Image.Resampling.BICUBIC), (left * width // 4, top * height // 4))
+        mosaic.save(folder / f"{number}.jpg", quality=92)
+
+
+def prepare(kind: str, data: Path, scratch: Path) -> dict[str, Any]:
+    """The files of a kind as each contender reads them. A pack and the loose files hold the same bytes."""
+    source, folder, packed = open_source(data), scratch / kind, None
+    folder.mkdir()
+    if kind == "small":
+        pack(source, packed := scratch / "small.pack", Conversion(short_side=256))
+        small = open_source(packed)
+        for image in range(len(small)):
+            (folder / f"{image:08d}.jpg").write_bytes(small.read(image))
+    elif kind == "camera":
+        camera_pictures(source, folder)
+    source = source if kind == "originals" else open_source(folder)
+    pack(source, beton := scratch / f"{kind}.beton", Conversion(format="beton"))
+    files = [str(source.path.absolute() / source.name(image)) for image in range(len(source))]
+    return {"files": files * -(-EPOCH_ENTRIES // len(files)), "beton": beton, "pack": packed}
+
+
+def colour_chain(data: Path, rounds: int) -> tuple[Figures, float]:
+    """The time for a batch of crops that are in place already, and our largest difference from Kornia's functions."""
+    device, source, view = harness.device(), open_source(data), View(size=224, **CHAIN)
+    batch = 512 if device.type == "cuda" else 64
+    feed = ImageFeed(source, [view], IMAGENET, device, loading=Loading(resident=False))
+    (crops,) = feed.loader.crops([plan_step(RepeatedOrder(len(source), EPOCH_ENTRIES, batch), [view], 0)])
+    fused, portable = (
+        partial(Augment(by_resolution([view])[0], IMAGENET.format, IMAGENET.statistics, device, backend=backend), crops.pixels[0], crops.plan.colours)
+        for backend in ("fused", "kornia")
+    )
+    planar, chain = crops.pixels[0][0].permute(0, 3, 1, 2).contiguous(), peers.kornia_chain()
+    calls = {OURS: fused, "kornia": lambda: chain(planar / 255)}
+    if harness.installed("albumentations"):
+        import albumentations
+
+        compose, images = albumentations.Compose(peers.albumentations_chain()), crops.pixels[0][0].cpu().numpy()
+        # It is timed on one core with a share of the batch: perfect scaling, which its worker processes approach.
+        calls["albumentations"] = lambda: [compose(image=image) for image in images[:: min(CORES, batch)]]
+    return harness.compare(calls, rounds), (fused() - portable()).abs().max().item() * max(peers.STD)
+
+
+def main() -> None:
+    options = harness.parser(__doc__, [*RACES, COLOUR], "photos").parse_args()
+    data = options.data or harness.shared_images("photos")
+    cases = options.cases or (["originals, 2x224", COLOUR] if options.quick else [*RACES, COLOUR])
+    rounds, seconds = (3, 1.0) if options.quick else (5, 1.5)
+    results, more, prepared = {}, {}, {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for case in (case for case in cases if case in RACES):
+            kind, crops = RACES[case]
+            prepared[kind] = prepared.get(kind) or prepare(kind, data, Path(scratch))
+            job = Job(crops=crops, batch_size=(8 if kind == "camera" else 32) * max(CORES // 4, 1), **prepared[kind])
+            preload = ["viewmill.evaluation.image_encoder", "lightly.transforms", "albumentations", "kornia"]
+            results[case] = harness.race(racers(job, options.quick, scaling=case == next(iter(RACES))), rounds, seconds, preload)
+    if COLOUR in cases:
+        results[COLOUR], more["largest_difference_from_kornia"] = colour_chain(data, 3 * rounds)
+    harness.report(results, options.json, **more)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""Trains every method in one launch, and records each step's gradients and images. `test_ranks.py` compares launches."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from support import METHODS, train
+from viewmill.distributed import gather, own_rows, rank
+from viewmill.engine.step import Stepper
+from viewmill.methods import ops
+
+SETTINGS = {"steps": 5, "precision": "fp64", "optimiser.name": "sgd", "optimiser.lr": 0.1, "monitor.evaluations": 1}
+CASES = {name: (name, {}) for name in METHODS} | {
+    "2 + 6 crops": ("swav", {"views.local.count": 6, "optimiser.name": "lars"}),
+    "timm's fused norms": ("simclr", {"backbone": "test_efficientnet"}),
+    "heads first": ("simclr", {"weights": "simclr"}),
+}
+
+
+def record_all(data, out):
+    take_step, seen = Stepper.__call__, {}
+
+    def recorded(self, batch, step):
+        output = take_step(self, batch, step)
+        seen[f"{step}/ids"], seen[f"{step}/views"] = gather(batch.ids), gather(batch.views[-1].contiguous())
+        seen.update({f"{step}/{name}": each.grad.contiguous().clone() for name, each in self.method.named_parameters() if each.grad is not None})
+        return output
+
+    Stepper.__call__ = recorded
+    for case, (method, settings) in CASES.items():
+        seen.clear()
+        train(method, data, out / case, **SETTINGS | settings | ({"weights": str(out / settings["weights"])} if "weights" in settings else {}))
+        if rank() == 0:
+            save_file(seen, out / case / "seen.safetensors")
+
+    train("simclr", data, out / "cached", steps=3, chunks=2)
+    reference = np.load(Path(__file__).with_name("reference") / "swav_sinkhorn.npz")
+    codes = gather(ops.sinkhorn(own_rows(torch.tensor(reference["scores"])), reference["epsilon"].item(), reference["iterations"].item()))
+    if rank() == 0:
+        np.save(out / "codes.npy", codes.numpy())
+
+
+if __name__ == "__main__":
+    record_all(*map(Path, sys.argv[1:]))

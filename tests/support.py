@@ -1,0 +1,165 @@
+"""Helpers that the tests share."""
+
+import importlib
+import io
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from viewmill import api
+from viewmill.engine.checkpoints import read_latest
+from viewmill.engine.cli import main
+from viewmill.engine.recipes import recipe_names
+from viewmill.pipelines.feed import ImageFeed, Preprocessing
+from viewmill.pipelines.loaders import Loading
+from viewmill.pipelines.pixels import RGB
+from viewmill.pipelines.plan import Order, plan_step
+from viewmill.pipelines.sources import open_source
+from viewmill.pipelines.survey import Statistics
+
+ROOT = Path(__file__).parents[1]
+CPU = torch.device("cpu")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+LOADERS = {
+    "native": ("native", {"resident": False}),
+    "resident": ("native", {"resident": True}),
+    "nvimagecodec": ("native", {"decoder": "nvimagecodec"}),
+    "dali": ("dali", {}),
+    "ffcv": ("ffcv", {}),
+}
+LIBRARIES = {"nvimagecodec": "nvidia.nvimgcodec", "dali": "nvidia.dali", "ffcv": "viewmill.pipelines.loaders.ffcv"}
+
+# Every method, small enough for the 64 test images, with its queue full and its options in use within a few steps.
+_FITTED = {
+    "swav": {"queue": 16, "queue_from_epoch": 0, "prototypes": 12},
+    "memory-bank": {"negatives": 24},
+    "deepcluster": {"clusters": 5, "components": 8},
+    "deepcluster-v2": {"clusters": 5},
+    "sela": {"clusters": 4, "heads": 2, "relabellings": 4},
+    "novel-categories": {"new_classes": 2, "rotation_weight": 1, "pseudo_from": 0.2},
+}
+_VARIANTS = {
+    "moco-v2 symmetric": {"symmetric": True, "queue": 7},
+    "lewel-b averaged norm": {"averaged_norm": True},
+    "inpainting adversarial": {"adversarial": 0.01, "mask": "random"},
+}
+METHODS = {name.removesuffix("-tiny"): _FITTED.get(name.removesuffix("-tiny"), {}) for name in recipe_names() if name.endswith("-tiny")} | _VARIANTS
+QUICK = {"batch_size": 16, "precision": "fp32", "monitor.evaluations": 0, "loading.threads": 1, "compile": False}
+
+
+def recipe_of(method):
+    return f"{method.split()[0]}-tiny"
+
+
+def train(method, data, out, **settings):
+    return api.train(recipe_of(method), data, out, **QUICK | {"method": METHODS[method]} | settings)
+
+
+def final_state(run):
+    return read_latest(run)[0]
+
+
+def metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_identical(first, second):
+    assert first.keys() == second.keys()
+    assert [name for name in first if not torch.equal(first[name], second[name])] == []
+
+
+def need(loader):
+    """Optional loaders may be missing on a user's machine, but never in CI."""
+    if loader in LIBRARIES:
+        try:
+            importlib.import_module(LIBRARIES[loader])
+        except (ImportError, api.UserError):
+            if os.environ.get("VIEWMILL_ALL_LOADERS"):
+                raise
+            pytest.skip(f"{loader} is not installed")
+
+
+def loader_settings(loader):
+    need(loader)
+    name, loading = LOADERS[loader]
+    return {"loader": name} | {f"loading.{key}": value for key, value in loading.items()}
+
+
+def picture(seed, height=60, width=80):
+    """Smooth, like a photo."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (5, 6, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def encoded(image, kind="JPEG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def write_classes(root, classes, each, seed=0):
+    for label in range(classes):
+        (root / f"class{label}").mkdir(parents=True)
+        tint = (255 * (label & 1), 255 * (label >> 1 & 1), 60 * label % 256)
+        for number in range(each):
+            image = picture([seed, label, number], 36 + number, 56 - number)
+            Image.blend(image, Image.new("RGB", image.size, tint), 0.6).save(root / f"class{label}" / f"{number}.jpg", quality=90)
+    return root
+
+
+def unscaled(pixel_format=RGB, size=32):
+    return Preprocessing(pixel_format, Statistics((0.0,) * pixel_format.channels, (1.0,) * pixel_format.channels), size, 1.0)
+
+
+def open_feed(data, views, loader="native", device=DEVICE, pixel_format=RGB, scratch=None, **loading):
+    need(loader)
+    name, own = LOADERS[loader]
+    source = open_source(data) if isinstance(data, Path) else data
+    return ImageFeed(source, views, unscaled(pixel_format), device, loader=name, loading=Loading(**own | loading), scratch=scratch)
+
+
+def first_crops(feed, batch_size=None):
+    (crops,) = feed.loader.crops([plan_step(Order(len(feed.source), batch_size or len(feed.source), 0), feed.views, 0)])
+    return crops
+
+
+def run_command(capsys, *words):
+    """Standard output, parsed if the command was asked for JSON."""
+    capsys.readouterr()
+    main([str(word) for word in words])
+    output = capsys.readouterr().out
+    return json.loads(output) if "--json" in words else output
+
+
+def refusal(*words):
+    with pytest.raises(SystemExit) as stopped:
+        main([str(word) for word in words])
+    assert isinstance(stopped.value.code, str)
+    return stopped.value.code
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def launch(script, *words, ranks=2, port=None, launcher=(), environment=None):
+    """Start CPU ranks through Accelerate, as the docs say. Standard error joins standard output."""
+    network = ["--multi_gpu", "--main_process_ip", "127.0.0.1", "--main_process_port", port or free_port()] if ranks > 1 else []
+    command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", ranks, *network, *launcher, script, *words]
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"} | ({"ACCELERATE_USE_CPU": "true"} if environment is None else environment)
+    return subprocess.Popen(map(str, command), env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def finish(process, succeeds=True):
+    output, _ = process.communicate(timeout=400)
+    assert (process.returncode == 0) == succeeds, output
+    return output
