@@ -27,7 +27,11 @@ from viewmill.evaluation.knn import knn_accuracy
 from viewmill.pipelines.sources import open_source
 
 NOVEL = "novel-categories"
-METHODS = [name.removesuffix("-tiny") for name in recipe_names() if name.endswith("-tiny") and not name.startswith(NOVEL)]
+METHODS = [
+    name.removesuffix("-tiny")
+    for name in recipe_names()
+    if name.endswith("-tiny") and not name.startswith(NOVEL)
+]
 PROBED_BY_BLOCK = ("deepcluster", "sela", "rotation", "colourisation", "inpainting")
 BLOCKS, CHOOSING_SAMPLES = (2, 3, 4), 10_000
 NOVEL_VARIANTS, SEEDS = {"single-stage": 0.0, "staged": 0.25}, (0, 1, 2)
@@ -58,50 +62,101 @@ class Study:
         if self.shortened:
             settings = {key: value for key, value in settings.items() if key != "epochs"} | self.shortened
         started = time.process_time()
-        folder = api.train(recipe, data or self.data / "train", self.out / name, **{"monitor.evaluations": 0} | settings)
+        folder = api.train(
+            recipe, data or self.data / "train", self.out / name, **{"monitor.evaluations": 0} | settings
+        )
         if not (cost := folder / "cost.json").exists():
             cost.write_text(json.dumps({"core_minutes": (time.process_time() - started) / 60}))
         return json.loads(cost.read_text()) | json.loads((folder / "run.json").read_text())["scores"]
 
-    def knn(self, encoder: ImageEncoder, pair: LabelledPair, block: int | None = None, samples: int | None = None) -> float:
-        return knn_accuracy(*pair.embed(encoder, self.device, self.samples or samples, block), temperature=encoder.knn_temperature)
+    def knn(
+        self, encoder: ImageEncoder, pair: LabelledPair, block: int | None = None, samples: int | None = None
+    ) -> float:
+        return knn_accuracy(
+            *pair.embed(encoder, self.device, self.samples or samples, block),
+            temperature=encoder.knn_temperature,
+        )
 
     def at_best_block(self, encoder: ImageEncoder) -> dict[str, float]:
-        block = max(BLOCKS, key=lambda block: self.knn(encoder, LabelledPair(self.train, None), block, CHOOSING_SAMPLES))
+        block = max(
+            BLOCKS,
+            key=lambda block: self.knn(encoder, LabelledPair(self.train, None), block, CHOOSING_SAMPLES),
+        )
         return {"block": block, "knn": self.knn(encoder, self.test_pair, block)}
 
     def method(self, name: str) -> dict[str, Any]:
         result = self.run(name, f"{name}-tiny") | {"epochs": load_config(f"{name}-tiny")[0].epochs}
         encoder = load_image_encoder(self.out / name)
-        return result | (self.at_best_block(encoder) if name in PROBED_BY_BLOCK else {"knn": self.knn(encoder, self.test_pair)})
+        return result | (
+            self.at_best_block(encoder)
+            if name in PROBED_BY_BLOCK
+            else {"knn": self.knn(encoder, self.test_pair)}
+        )
 
     def baselines(self) -> dict[str, Any]:
         self.run("untrained", "simclr-tiny", steps=1)  # only its network and normalisation are used
         encoder = untrained_baseline(load_image_encoder(self.out / "untrained"), self.train, self.device)
-        return {"raw pixels": {"knn": self.knn(encoder, self.test_pair, 0)}, "untrained, statistics fitted": self.at_best_block(encoder)}
+        return {
+            "raw pixels": {"knn": self.knn(encoder, self.test_pair, 0)},
+            "untrained, statistics fitted": self.at_best_block(encoder),
+        }
 
     def novel(self, variant: str) -> dict[str, Any]:
-        runs = [self.run(f"{NOVEL}-{variant}-{seed}", f"{NOVEL}-tiny", seed=seed, **{"method.pseudo_from": NOVEL_VARIANTS[variant]}) for seed in SEEDS]
-        means = {name: statistics.mean(run[f"cluster_{name}"] for run in runs) for name in ("acc", "nmi", "ari")}
+        runs = [
+            self.run(
+                f"{NOVEL}-{variant}-{seed}",
+                f"{NOVEL}-tiny",
+                seed=seed,
+                **{"method.pseudo_from": NOVEL_VARIANTS[variant]},
+            )
+            for seed in SEEDS
+        ]
+        means = {
+            name: statistics.mean(run[f"cluster_{name}"] for run in runs) for name in ("acc", "nmi", "ari")
+        }
         return means | {"acc_by_seed": [round(run["cluster_acc"], 1) for run in runs]}
 
     def novel_baseline(self) -> dict[str, float]:
         """k-means on the new classes, with the same network trained for as many steps on the labelled half alone."""
         config = load_config(f"{NOVEL}-tiny")[0]
         old = self.train.labels < len(self.train.classes) - config.method.new_classes
-        rows = [f"{self.train.path.absolute() / self.train.name(image)},{self.train.labels[image]}" for image in np.flatnonzero(old)]
+        rows = [
+            f"{self.train.path.absolute() / self.train.name(image)},{self.train.labels[image]}"
+            for image in np.flatnonzero(old)
+        ]
         self.out.mkdir(parents=True, exist_ok=True)
         (listing := self.out / "labelled-half.csv").write_text("\n".join(rows))
-        self.run(f"{NOVEL}-baseline", f"{NOVEL}-tiny", listing, method=Supervised, epochs=2 * config.epochs, **{"views.both.count": 1})
-        ids, features = embed(load_image_encoder(self.out / f"{NOVEL}-baseline"), self.train, self.device, np.flatnonzero(~old)[:: 25 if self.shortened else 1])
-        return agreement(best_clusters(features, config.method.new_classes), ids.new_tensor(self.train.labels)[ids])
+        self.run(
+            f"{NOVEL}-baseline",
+            f"{NOVEL}-tiny",
+            listing,
+            method=Supervised,
+            epochs=2 * config.epochs,
+            **{"views.both.count": 1},
+        )
+        ids, features = embed(
+            load_image_encoder(self.out / f"{NOVEL}-baseline"),
+            self.train,
+            self.device,
+            np.flatnonzero(~old)[:: 25 if self.shortened else 1],
+        )
+        return agreement(
+            best_clusters(features, config.method.new_classes), ids.new_tensor(self.train.labels)[ids]
+        )
 
     def grid(self, picture: Path) -> dict[str, float]:
         scores = {}
         for first, second in combinations_with_replacement(AUGMENTATIONS, 2):
             view = PLAIN_VIEW | AUGMENTATIONS[first] | AUGMENTATIONS[second]
-            self.run(name := f"grid-{first}-{second}", "simclr-tiny", epochs=GRID_EPOCHS, **{f"views.both.{key}": value for key, value in view.items()})
-            scores[first, second] = self.knn(load_image_encoder(self.out / name), self.test_pair, samples=CHOOSING_SAMPLES)
+            self.run(
+                name := f"grid-{first}-{second}",
+                "simclr-tiny",
+                epochs=GRID_EPOCHS,
+                **{f"views.both.{key}": value for key, value in view.items()},
+            )
+            scores[first, second] = self.knn(
+                load_image_encoder(self.out / name), self.test_pair, samples=CHOOSING_SAMPLES
+            )
         draw_grid(scores, picture)
         return {" + ".join(pair): score for pair, score in scores.items()}
 
@@ -115,28 +170,45 @@ class Supervised(api.Method):
         self.register_buffer("labels", setup.labels.long(), persistent=False)
 
     def forward(self, batch: Any) -> api.Output:
-        return api.Output(nn.functional.cross_entropy(self.head(self.backbone(batch.stacks[0])), self.labels[batch.ids]))
+        return api.Output(
+            nn.functional.cross_entropy(self.head(self.backbone(batch.stacks[0])), self.labels[batch.ids])
+        )
 
 
 def draw_grid(scores: dict[tuple[str, str], float], path: Path) -> None:
     names, figure = list(AUGMENTATIONS), Figure((5.5, 4.6), layout="constrained")
-    table = np.array([[scores.get((row, column), scores.get((column, row))) for column in names] for row in names])
+    table = np.array(
+        [[scores.get((row, column), scores.get((column, row))) for column in names] for row in names]
+    )
     axes = figure.subplots()
     axes.imshow(table)
     for (row, column), score in np.ndenumerate(table):
-        axes.text(column, row, f"{score:.1f}", ha="center", va="center", color="black" if score > (table.min() + table.max()) / 2 else "white")
+        axes.text(
+            column,
+            row,
+            f"{score:.1f}",
+            ha="center",
+            va="center",
+            color="black" if score > (table.min() + table.max()) / 2 else "white",
+        )
     axes.set(xticks=range(len(names)), yticks=range(len(names)), xticklabels=names, yticklabels=names)
     axes.set_title("SimCLR: kNN accuracy (%) by pair of augmentations", fontsize=11)
     figure.savefig(path, dpi=100)
 
 
 def main() -> None:
-    parser = harness.parser(__doc__, [*METHODS, "baselines", *NOVEL_VARIANTS, "novel-baseline", "grid"], "cifar10")
+    parser = harness.parser(
+        __doc__, [*METHODS, "baselines", *NOVEL_VARIANTS, "novel-baseline", "grid"], "cifar10"
+    )
     parser.add_argument("--out", type=Path, help="default: runs/accuracy")
     options = parser.parse_args()
     out = options.out or Path("runs", "accuracy-quick" if options.quick else "accuracy")
     study, results = Study(options.data or harness.shared_images("cifar10"), out, options.quick), {}
-    for case in options.cases or (["simclr", "baselines"] if options.quick else [*METHODS, "baselines", *NOVEL_VARIANTS, "novel-baseline", "grid"]):
+    for case in options.cases or (
+        ["simclr", "baselines"]
+        if options.quick
+        else [*METHODS, "baselines", *NOVEL_VARIANTS, "novel-baseline", "grid"]
+    ):
         if case in METHODS:
             results[case] = study.method(case)
         elif case in NOVEL_VARIANTS:
@@ -144,11 +216,21 @@ def main() -> None:
         elif case == "novel-baseline":
             results["novel categories, k-means baseline"] = study.novel_baseline()
         else:
-            results |= study.baselines() if case == "baselines" else {"augmentation pairs": study.grid(out / "augmentation-pairs.png")}
+            results |= (
+                study.baselines()
+                if case == "baselines"
+                else {"augmentation pairs": study.grid(out / "augmentation-pairs.png")}
+            )
     if options.json:
         print(json.dumps({"hardware": harness.hardware(), **results}))
     for name, scores in () if options.json else results.items():
-        print(f"{name:<36}" + "  ".join(f"{key} {round(value, 1) if isinstance(value, float) else value}" for key, value in scores.items()))
+        print(
+            f"{name:<36}"
+            + "  ".join(
+                f"{key} {round(value, 1) if isinstance(value, float) else value}"
+                for key, value in scores.items()
+            )
+        )
 
 
 if __name__ == "__main__":

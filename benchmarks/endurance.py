@@ -31,7 +31,11 @@ def start(ranks: int, *settings: Any) -> psutil.Popen:
             network = ["--main_process_ip", "127.0.0.1", "--main_process_port", probe.getsockname()[1]]
         command += ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", ranks, *network]
         variables |= {"ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo"}
-    return psutil.Popen(list(map(str, [*command, "-m", "viewmill.train", *settings])), env=variables, stderr=subprocess.DEVNULL)
+    return psutil.Popen(
+        list(map(str, [*command, "-m", "viewmill.train", *settings])),
+        env=variables,
+        stderr=subprocess.DEVNULL,
+    )
 
 
 def kill_all(process: psutil.Popen) -> None:
@@ -44,7 +48,18 @@ def kill_all(process: psutil.Popen) -> None:
 def kills(data: Path, ranks: int, count: int, scratch: Path) -> dict[str, Any]:
     """MoCo, with a checkpoint every third step. Each kill comes at a random moment after training has resumed."""
     steps, generator = 25 * count, random.Random(ranks)
-    settings = ["--recipe", "moco-v2-tiny", "--data", data, "--steps", steps, "--batch-size", 64, "--threads", 1]
+    settings = [
+        "--recipe",
+        "moco-v2-tiny",
+        "--data",
+        data,
+        "--steps",
+        steps,
+        "--batch-size",
+        64,
+        "--threads",
+        1,
+    ]
     settings += ["--checkpoint.steps", 3, "--monitor.evaluations", 0, "--monitor.every", 1, "--out"]
     killed, straight, reached = scratch / f"killed{ranks}", scratch / f"straight{ranks}", []
     for _ in range(count):
@@ -59,12 +74,27 @@ def kills(data: Path, ranks: int, count: int, scratch: Path) -> dict[str, Any]:
     if any(start(ranks, *settings, run).wait() for run in (killed, straight)):
         sys.exit("A run failed.")
     first, second = (load_file(run / "backbone.safetensors") for run in (killed, straight))
-    return {"steps": steps, "killed_at": reached, "identical": all(torch.equal(first[name], second[name]) for name in first)}
+    return {
+        "steps": steps,
+        "killed_at": reached,
+        "identical": all(torch.equal(first[name], second[name]) for name in first),
+    }
 
 
 def memory(data: Path, minutes: float, scratch: Path) -> dict[str, Any]:
     """A streamed run with checkpoints, sampled thirty times."""
-    settings = ["--recipe", "moco-v2-tiny", "--data", data, "--steps", 10**8, "--loading.resident", "false", "--checkpoint.minutes", minutes / 30]
+    settings = [
+        "--recipe",
+        "moco-v2-tiny",
+        "--data",
+        data,
+        "--steps",
+        10**8,
+        "--loading.resident",
+        "false",
+        "--checkpoint.minutes",
+        minutes / 30,
+    ]
     process, readings = start(1, *settings, "--out", scratch / "long"), []
     try:
         for _ in range(30):
@@ -72,12 +102,20 @@ def memory(data: Path, minutes: float, scratch: Path) -> dict[str, Any]:
             readings.append(round(process.memory_info().rss / 1e6))
     finally:
         kill_all(process)
-    return {"minutes": minutes, "steps": len(rows := read_metrics(scratch / "long")) and rows[-1]["step"], "resident_mb": readings}
+    return {
+        "minutes": minutes,
+        "steps": len(rows := read_metrics(scratch / "long")) and rows[-1]["step"],
+        "resident_mb": readings,
+    }
 
 
 def main() -> None:
     options = harness.parser(__doc__, ["kills", "memory"], "cifar10/test").parse_args()
-    data, cases, results = options.data or harness.shared_images("cifar10") / "test", options.cases or ["kills", "memory"], {}
+    data, cases, results = (
+        options.data or harness.shared_images("cifar10") / "test",
+        options.cases or ["kills", "memory"],
+        {},
+    )
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         if "kills" in cases:

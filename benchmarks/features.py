@@ -39,7 +39,9 @@ def knn(shrink: int, _: Path | None) -> Result:
     labels, columns = torch.randint(100, (len(bank),), device=device), bank.T.contiguous()
     calls = {
         OURS: lambda: knn_predict(Labelled(bank, labels), queries, 200, 0.1),
-        "lightly": lambda: torch.cat([peer(block, columns, labels, 100, 200, 0.1)[:, 0] for block in queries.split(128)]),
+        "lightly": lambda: torch.cat(
+            [peer(block, columns, labels, 100, 200, 0.1)[:, 0] for block in queries.split(128)]
+        ),
     }
     return harness.compare(calls, 3, warm=False), {}
 
@@ -47,18 +49,39 @@ def knn(shrink: int, _: Path | None) -> Result:
 def embedding(shrink: int, data: Path | None) -> Result:
     from torchvision import transforms
 
-    data, device = data or harness.shared_images("cifar10") / ("train" if shrink == 1 else "test"), harness.device()
-    encoder, source = ImageEncoder.untrained("small", Preprocessing(IMAGENET.format, IMAGENET.statistics, 32, 1.0)), open_source(data)
-    steps = [transforms.Resize(32), transforms.CenterCrop(32), transforms.ToTensor(), transforms.Normalize(peers.MEAN, peers.STD)]
-    files, transform = [str(data / source.name(image)) for image in range(len(source))], transforms.Compose(steps)
-    loader = DataLoader(peers.Samples(files, lambda file: transform(peers.open_rgb(file))), 256, num_workers=CORES, persistent_workers=True)
+    data, device = (
+        data or harness.shared_images("cifar10") / ("train" if shrink == 1 else "test"),
+        harness.device(),
+    )
+    encoder, source = (
+        ImageEncoder.untrained("small", Preprocessing(IMAGENET.format, IMAGENET.statistics, 32, 1.0)),
+        open_source(data),
+    )
+    steps = [
+        transforms.Resize(32),
+        transforms.CenterCrop(32),
+        transforms.ToTensor(),
+        transforms.Normalize(peers.MEAN, peers.STD),
+    ]
+    files, transform = (
+        [str(data / source.name(image)) for image in range(len(source))],
+        transforms.Compose(steps),
+    )
+    loader = DataLoader(
+        peers.Samples(files, lambda file: transform(peers.open_rgb(file))),
+        256,
+        num_workers=CORES,
+        persistent_workers=True,
+    )
     network = encoder.backbone.to(device).eval()
 
     @torch.inference_mode()
     def plain() -> Tensor:
         return torch.cat([network(images.to(device, memory_format=torch.channels_last)) for images in loader])
 
-    return harness.compare({OURS: lambda: embed(encoder, source, device), "DataLoader loop": plain}, 3, len(source), warm=False), {}
+    return harness.compare(
+        {OURS: lambda: embed(encoder, source, device), "DataLoader loop": plain}, 3, len(source), warm=False
+    ), {}
 
 
 def kmeans(shrink: int, _: Path | None) -> Result:
@@ -70,14 +93,18 @@ def kmeans(shrink: int, _: Path | None) -> Result:
     on_device = points.to(harness.device())
 
     def with_faiss() -> float:
-        fitted = faiss.Kmeans(256, count, niter=10, max_points_per_centroid=len(points), min_points_per_centroid=1)
+        fitted = faiss.Kmeans(
+            256, count, niter=10, max_points_per_centroid=len(points), min_points_per_centroid=1
+        )
         fitted.train(points.numpy())
         return fitted.assign(points.numpy())[0].sum(dtype=float)
 
     fits = {
         OURS: lambda: ops.kmeans(on_device, count, 10).inertia.item(),
         "faiss": with_faiss,
-        "scikit-learn": lambda: KMeans(count, init="random", n_init=1, max_iter=10, tol=0).fit(points.numpy()).inertia_,
+        "scikit-learn": lambda: (
+            KMeans(count, init="random", n_init=1, max_iter=10, tol=0).fit(points.numpy()).inertia_
+        ),
     }
     calls = {name: partial(lambda name: inertia.update({name: float(fits[name]())}), name) for name in fits}
     return harness.compare(calls, 2, warm=False), {"inertia": inertia}
@@ -95,12 +122,17 @@ def plain_sela(logits: Tensor) -> Tensor:
 
 
 def sela(shrink: int, _: Path | None) -> Result:
-    logits, labels = (blobs(200_000 // shrink, 64, 5000) @ (0.02 * torch.randn(64, 3000))).to(harness.device()), {}
+    logits, labels = (
+        (blobs(200_000 // shrink, 64, 5000) @ (0.02 * torch.randn(64, 3000))).to(harness.device()),
+        {},
+    )
     calls = {
         OURS: lambda: labels.update(ours=ops.balanced_labels(logits).labels),
         "plain float64": lambda: labels.update(plain=plain_sela(logits)),
     }
-    return harness.compare(calls, 2, warm=False), {"equal_labels": (labels["ours"] == labels["plain"]).double().mean().item()}
+    return harness.compare(calls, 2, warm=False), {
+        "equal_labels": (labels["ours"] == labels["plain"]).double().mean().item()
+    }
 
 
 def lewel(shrink: int, _: Path | None) -> Result:
@@ -113,9 +145,15 @@ def lewel(shrink: int, _: Path | None) -> Result:
         config, method = load_config(recipe, {"compile": False})
         backbone = ImageEncoder.untrained("resnet50", IMAGENET).check_sizes().backbone
         stepper = Stepper(method(config.method, backbone, Setup(10**6, images, 1000)), config, device)
-        return partial(torch.autocast(device.type, dtype, dtype != torch.float32, False)(stepper), Batch(torch.arange(images), (views,)), 0)
+        return partial(
+            torch.autocast(device.type, dtype, dtype != torch.float32, False)(stepper),
+            Batch(torch.arange(images), (views,)),
+            0,
+        )
 
-    return harness.compare({OURS: step_of("lewel-b-imagenet"), "BYOL's step": step_of("byol-imagenet")}, 3), {}
+    return harness.compare(
+        {OURS: step_of("lewel-b-imagenet"), "BYOL's step": step_of("byol-imagenet")}, 3
+    ), {}
 
 
 CASES = {"knn": knn, "embedding": embedding, "kmeans": kmeans, "sela": sela, "lewel": lewel}

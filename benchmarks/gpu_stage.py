@@ -12,14 +12,37 @@ from pathlib import Path
 
 LIMIT = 60e6
 WITH_DEPENDENCIES = ["pydantic"]
-ALONE = ["simplejpeg", "kornia", "kornia-rs", "lightly", "albumentations", "albucore==0.0.24", "simsimd", "stringzilla"]
-PLATFORMS = ["manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux_2_17_x86_64", "manylinux2014_x86_64"]
+ALONE = [
+    "simplejpeg",
+    "kornia",
+    "kornia-rs",
+    "lightly",
+    "albumentations",
+    "albucore==0.0.24",
+    "simsimd",
+    "stringzilla",
+]
+PLATFORMS = [
+    "manylinux_2_28_x86_64",
+    "manylinux_2_27_x86_64",
+    "manylinux_2_17_x86_64",
+    "manylinux2014_x86_64",
+]
 SAMPLES = {"photos.tar": 3, "cifar10.tar.gz": 5}  # one file in this many
 
 
 def download(stage: Path) -> None:
     target = ["--only-binary=:all:", "--python-version=3.12", *(f"--platform={name}" for name in PLATFORMS)]
-    command = [sys.executable, "-m", "pip", "download", "--quiet", "--constraint=constraints.txt", *target, f"--dest={stage / 'wheels'}"]
+    command = [
+        sys.executable,
+        "-m",
+        "pip",
+        "download",
+        "--quiet",
+        "--constraint=constraints.txt",
+        *target,
+        f"--dest={stage / 'wheels'}",
+    ]
     for names in (WITH_DEPENDENCIES, ["--no-deps", *ALONE]):
         subprocess.run([*command, *names], check=True)
 

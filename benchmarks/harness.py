@@ -92,7 +92,9 @@ def extra_memory(call: Callable[[], Any]) -> float:
     return max(_status_megabytes("VmHWM") - before, 0)
 
 
-def compare(calls: Mapping[str, Callable[[], Any]], rounds: int, items: int = 1, warm: bool = True) -> Figures:
+def compare(
+    calls: Mapping[str, Callable[[], Any]], rounds: int, items: int = 1, warm: bool = True
+) -> Figures:
     """Time calls in this process, in turn. A first round warms them up, unless they are long enough not to need it."""
     for call in calls.values() if warm else ():
         call()
@@ -106,11 +108,18 @@ def compare(calls: Mapping[str, Callable[[], Any]], rounds: int, items: int = 1,
 
     for turn in range(rounds + warm):
         for name in calls:
-            if turn == 0:  # measuring memory empties the allocator, so with warm calls this round's time is dropped
+            if (
+                turn == 0
+            ):  # measuring memory empties the allocator, so with warm calls this round's time is dropped
                 peaks[name] = extra_memory(lambda name=name: timed(name))
             else:
                 timed(name)
-    return {name: _figures(rates[name][warm:], ms=1e3 * items / statistics.median(rates[name][warm:]), peak_mb=peaks[name]) for name in calls}
+    return {
+        name: _figures(
+            rates[name][warm:], ms=1e3 * items / statistics.median(rates[name][warm:]), peak_mb=peaks[name]
+        )
+        for name in calls
+    }
 
 
 def _run_racer(racer: Callable[[Tick], None], progress: Any) -> None:
@@ -143,7 +152,7 @@ class _Racer:
         while time.perf_counter() - started < seconds or progress[1] < first + ticks:
             if not self._process.is_alive():
                 sys.exit(f"{self.name} failed.")
-            time.sleep(0.005 if time.perf_counter() - started > seconds else min(seconds, 0.05))
+            time.sleep(max(seconds - (time.perf_counter() - started), 0.01))
         last = first + -(-(progress[1] + 1 - first) // ticks) * ticks
         while progress[1] < last and self._process.is_alive():
             time.sleep(0.002)
@@ -158,13 +167,16 @@ class _Racer:
             os.killpg(self._process.pid, number)
 
 
-def race(racers: Mapping[str, Callable[[Tick], None]], rounds: int, seconds: float, preload: Iterable[str] = ()) -> Figures:
+def race(
+    racers: Mapping[str, Callable[[Tick], None]], rounds: int, seconds: float, preload: Iterable[str] = ()
+) -> Figures:
     """Steady rates of pipelines that work ahead. Each has the whole machine in its turn, and gains nothing between turns."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "torchvision", *filter(installed, preload)])
     running = []
     try:
         for name, racer in racers.items():
+            print(f"starting {name}", file=sys.stderr)
             running.append(_Racer(name, racer, context))
             running[-1].turn(0, 2)  # start-up and compilation
             running[-1].turn(seconds / 3, 2)
@@ -198,6 +210,8 @@ def report(cases: Mapping[str, Figures], as_json: bool, **more: Any) -> None:
         for name, each in figures.items():
             speed = f"{each['ms']:10,.2f} ms" if "ms" in each else f"{each['per_second']:10,.0f} /s"
             ours = figures[OURS]["per_second"] / each["per_second"]
-            print(f"  {name:<24}{speed}  spread {each['spread']:4.0%}  peak {each['peak_mb']:8,.1f} MB  ours {ours:6.2f}×")
+            print(
+                f"  {name:<24}{speed}  spread {each['spread']:4.0%}  peak {each['peak_mb']:8,.1f} MB  ours {ours:6.2f}×"
+            )
     for name, value in more.items():
         print(f"\n{name}: {json.dumps(value)}")

@@ -26,7 +26,10 @@ def cosines(*shape: int) -> Tensor:
 
 def with_gradient(losses: dict[str, Callable[..., Tensor]], *inputs: Tensor) -> Calls:
     leaves = [each for each in inputs if each.requires_grad]
-    return {name: partial(lambda loss: torch.autograd.grad(loss(*inputs), leaves), loss) for name, loss in losses.items()}
+    return {
+        name: partial(lambda loss: torch.autograd.grad(loss(*inputs), leaves), loss)
+        for name, loss in losses.items()
+    }
 
 
 def plain_sinkhorn(scores: Tensor) -> Tensor:
@@ -40,7 +43,11 @@ def plain_sinkhorn(scores: Tensor) -> Tensor:
 def queue_infonce(variants: Callable[..., dict[str, Any]]) -> Calls:
     from lightly.loss import NTXentLoss
 
-    queries, keys, queue = random(256, WIDTH).requires_grad_(), random(256, WIDTH), ops.Queue(65536, WIDTH).to(harness.device())
+    queries, keys, queue = (
+        random(256, WIDTH).requires_grad_(),
+        random(256, WIDTH),
+        ops.Queue(65536, WIDTH).to(harness.device()),
+    )
     queue.push(ops.unit(random(65536, WIDTH)))
 
     def fused(queries: Tensor, keys: Tensor) -> Tensor:
@@ -50,11 +57,19 @@ def queue_infonce(variants: Callable[..., dict[str, Any]]) -> Calls:
 
     def plain(queries: Tensor, keys: Tensor) -> Tensor:
         queries = F.normalize(queries)
-        logits = torch.cat([(queries * F.normalize(keys)).sum(1, keepdim=True), queries @ queue.slots.T], 1) / TEMPERATURE
+        logits = (
+            torch.cat([(queries * F.normalize(keys)).sum(1, keepdim=True), queries @ queue.slots.T], 1)
+            / TEMPERATURE
+        )
         return -logits.log_softmax(1)[:, 0].mean()
 
-    logits, peer = random(256, 65536), NTXentLoss(TEMPERATURE, memory_bank_size=(65536, WIDTH)).to(harness.device())
-    floor = {f"{OURS}: its 2 products": lambda: torch.mm(queries.detach(), queue.slots.T, out=logits) @ queue.slots}
+    logits, peer = (
+        random(256, 65536),
+        NTXentLoss(TEMPERATURE, memory_bank_size=(65536, WIDTH)).to(harness.device()),
+    )
+    floor = {
+        f"{OURS}: its 2 products": lambda: torch.mm(queries.detach(), queue.slots.T, out=logits) @ queue.slots
+    }
     return with_gradient({OURS: fused, "lightly": peer, **variants(plain)}, queries, keys) | floor
 
 
@@ -62,7 +77,10 @@ def sinkhorn(variants: Callable[..., dict[str, Any]]) -> Calls:
     from lightly.loss.swav_loss import sinkhorn as peer
 
     scores = cosines(4096)
-    return {name: partial(call, scores) for name, call in {OURS: ops.sinkhorn, "lightly": peer, **variants(plain_sinkhorn)}.items()}
+    return {
+        name: partial(call, scores)
+        for name, call in {OURS: ops.sinkhorn, "lightly": peer, **variants(plain_sinkhorn)}.items()
+    }
 
 
 def nt_xent(variants: Callable[..., dict[str, Any]]) -> Calls:
@@ -73,7 +91,11 @@ def nt_xent(variants: Callable[..., dict[str, Any]]) -> Calls:
         logits = (views / TEMPERATURE @ views.T).fill_diagonal_(-torch.inf)
         return F.cross_entropy(logits, torch.arange(len(views), device=views.device).roll(len(first)))
 
-    losses = {OURS: partial(ops.nt_xent, temperature=TEMPERATURE), "lightly": NTXentLoss(TEMPERATURE), **variants(plain)}
+    losses = {
+        OURS: partial(ops.nt_xent, temperature=TEMPERATURE),
+        "lightly": NTXentLoss(TEMPERATURE),
+        **variants(plain),
+    }
     return with_gradient(losses, random(4096, WIDTH).requires_grad_(), random(4096, WIDTH).requires_grad_())
 
 
@@ -85,8 +107,19 @@ def swav_loss(variants: Callable[..., dict[str, Any]]) -> Calls:
         return ops.swapped_loss(scores, torch.stack([ops.sinkhorn(view) for view in scores[:2]]), TEMPERATURE)
 
     def plain(scores: Tensor) -> Tensor:
-        codes, logs = [plain_sinkhorn(view) for view in scores[:2].detach()], (scores / TEMPERATURE).log_softmax(2).unbind()
-        return -sum((codes[given] * logs[view]).sum(1).mean() for given in range(2) for view in range(8) if view != given) / 14
+        codes, logs = (
+            [plain_sinkhorn(view) for view in scores[:2].detach()],
+            (scores / TEMPERATURE).log_softmax(2).unbind(),
+        )
+        return (
+            -sum(
+                (codes[given] * logs[view]).sum(1).mean()
+                for given in range(2)
+                for view in range(8)
+                if view != given
+            )
+            / 14
+        )
 
     scores, peer = cosines(8, 256).requires_grad_(), SwaVLoss(TEMPERATURE)
     views = [view.detach().requires_grad_() for view in scores]
@@ -109,7 +142,10 @@ def main() -> None:
         return {"plain": plain} | ({} if options.quick else {"plain, compiled": torch.compile(plain)})
 
     torch.manual_seed(0)
-    results = {case: harness.compare(CASES[case](variants), 3 if options.quick else 9) for case in options.cases or CASES}
+    results = {
+        case: harness.compare(CASES[case](variants), 3 if options.quick else 9)
+        for case in options.cases or CASES
+    }
     harness.report(results, options.json)
 
 

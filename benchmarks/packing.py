@@ -44,7 +44,9 @@ class ForFfcv:
 
         image = cv2.imread(self.files[index], cv2.IMREAD_COLOR_RGB)
         scale = SHORT_SIDE / min(image.shape[:2])
-        return cv2.resize(image, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA) if scale < 1 else image, 0
+        return cv2.resize(
+            image, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA
+        ) if scale < 1 else image, 0
 
 
 def against_ffcv(data: Path, entries: int, rounds: int, scratch: Path) -> tuple[Figures, dict[str, float]]:
@@ -55,19 +57,33 @@ def against_ffcv(data: Path, entries: int, rounds: int, scratch: Path) -> tuple[
     cv2.setNumThreads(0)
     source = open_source(data)
     files = [str(data.absolute() / source.name(entry % len(source))) for entry in range(entries)]
-    paths = {OURS: scratch / "ours.pack", f"{OURS}, .beton": scratch / "ours.beton", "ffcv": scratch / "ffcv.beton"}
+    paths = {
+        OURS: scratch / "ours.pack",
+        f"{OURS}, .beton": scratch / "ours.beton",
+        "ffcv": scratch / "ffcv.beton",
+    }
 
     def ours(path: Path, kind: Any) -> None:
         path.unlink(missing_ok=True)
-        pack(Files(data, data, files, [None] * entries), path, Conversion(SHORT_SIDE, quality=QUALITY, format=kind))
+        pack(
+            Files(data, data, files, [None] * entries),
+            path,
+            Conversion(SHORT_SIDE, quality=QUALITY, format=kind),
+        )
 
     def theirs() -> None:
         fields = {"image": RGBImageField("jpg", jpeg_quality=QUALITY), "label": IntField()}
         with contextlib.redirect_stdout(sys.stderr):
             DatasetWriter(str(paths["ffcv"]), fields, num_workers=CORES).from_indexed_dataset(ForFfcv(files))
 
-    calls = {OURS: lambda: ours(paths[OURS], "viewmill"), f"{OURS}, .beton": lambda: ours(paths[f"{OURS}, .beton"], "beton"), "ffcv": theirs}
-    return harness.compare(calls, rounds, entries), {name: open_source(path).sizes().mean() for name, path in paths.items()}
+    calls = {
+        OURS: lambda: ours(paths[OURS], "viewmill"),
+        f"{OURS}, .beton": lambda: ours(paths[f"{OURS}, .beton"], "beton"),
+        "ffcv": theirs,
+    }
+    return harness.compare(calls, rounds, entries), {
+        name: open_source(path).sizes().mean() for name, path in paths.items()
+    }
 
 
 class Copies(Source):
@@ -75,7 +91,9 @@ class Copies(Source):
 
     def __init__(self, count: int) -> None:
         self.path, self.classes, self.labels = Path(), [], np.full(count, -1, np.int32)
-        Image.radial_gradient("L").convert("RGB").resize((16, 16)).save(file := io.BytesIO(), "JPEG", optimize=True)
+        Image.radial_gradient("L").convert("RGB").resize((16, 16)).save(
+            file := io.BytesIO(), "JPEG", optimize=True
+        )
         self._data = file.getvalue()
 
     def name(self, image: int) -> str:
@@ -113,10 +131,14 @@ def main() -> None:
     cases, results, more = options.cases or ["writing", "large"], {}, {}
     with tempfile.TemporaryDirectory() as scratch:
         if "large" in cases:
-            more["large_pack"] = large_pack(300_000 if options.quick else 2_000_000, 50 if options.quick else 300, Path(scratch))
+            more["large_pack"] = large_pack(
+                300_000 if options.quick else 2_000_000, 50 if options.quick else 300, Path(scratch)
+            )
         if "writing" in cases and harness.installed("ffcv"):
             data = options.data or harness.shared_images("photos")
-            results["writing"], more["mean_record_bytes"] = against_ffcv(data, 1000 if options.quick else 5000, 3, Path(scratch))
+            results["writing"], more["mean_record_bytes"] = against_ffcv(
+                data, 1000 if options.quick else 5000, 3, Path(scratch)
+            )
     harness.report(results, options.json, **more)
 
 

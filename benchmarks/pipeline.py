@@ -23,10 +23,15 @@ from viewmill.pipelines.plan import Order, plan_step
 from viewmill.pipelines.sources import Source, open_source
 from viewmill.pipelines.sources.folder import Files
 from viewmill.pipelines.views import Blur, Jitter, View, by_resolution
+from viewmill.pipelines.workers import Workers
 
 EPOCH_ENTRIES = 5000
 CAMERA_SIZE, CAMERA_PICTURES = (4000, 3000), 12
-CHAIN = {"jitter": Jitter(p=0.8, brightness=0.8, contrast=0.8, saturation=0.8, hue=0.2), "grey": 0.2, "blur": Blur(p=0.5)}
+CHAIN = {
+    "jitter": Jitter(p=0.8, brightness=0.8, contrast=0.8, saturation=0.8, hue=0.2),
+    "grey": 0.2,
+    "blur": Blur(p=0.5),
+}
 # Case → its files and its crops.
 RACES = {
     "originals, 2x224": ("originals", TWO_VIEWS),
@@ -36,7 +41,14 @@ RACES = {
     "12 megapixels, 2x224": ("camera", TWO_VIEWS),
 }
 COLOUR = "colour chain"
-PEER_MODULES = {"lightly": "lightly", "albumentations": "albumentations", "kornia": "kornia", "dali": "nvidia.dali", "ffcv": "ffcv"}
+LOADERS = ("dali", "ffcv")  # peers on which we have a loader too
+PEER_MODULES = {
+    "lightly": "lightly",
+    "albumentations": "albumentations",
+    "kornia": "kornia",
+    "dali": "nvidia.dali",
+    "ffcv": "ffcv",
+}
 
 
 class RepeatedOrder(Order):
@@ -58,7 +70,7 @@ def ours(job: Job, loader: Any, loading: Loading, tick: Tick) -> None:
     peers.drain(feed.batches(RepeatedOrder(len(source), len(job.files), job.batch_size), count()), job, tick)
 
 
-def racers(job: Job, quick: bool, scaling: bool) -> dict[str, Any]:
+def racers(job: Job, chosen: list[str], scaling: bool) -> dict[str, Any]:
     streamed = Loading(resident=False)
     found = {OURS: partial(ours, job, "auto", streamed)}
     if scaling:
@@ -66,9 +78,9 @@ def racers(job: Job, quick: bool, scaling: bool) -> dict[str, Any]:
     if torch.cuda.is_available() and harness.installed("nvidia.nvimgcodec"):
         found[f"{OURS}, nvimagecodec"] = partial(ours, job, "auto", Loading(decoder="nvimagecodec"))
     for name, module in PEER_MODULES.items():
-        if harness.installed(module) and not (quick and name in ("dali", "ffcv")):
+        if harness.installed(module) and name in chosen:
             found[name] = partial(getattr(peers, name), job)
-            if name in ("dali", "ffcv"):
+            if name in LOADERS:
                 found[f"{OURS}, {name} loader"] = partial(ours, job, name, streamed)
     return found
 
@@ -80,7 +92,10 @@ def camera_pictures(source: Source, folder: Path) -> None:
         mosaic = Image.new("RGB", CAMERA_SIZE)
         for left, top in np.ndindex(4, 4):
             photo = peers.open_rgb(str(source.path / source.name(next(tile) % len(source))))
-            mosaic.paste(photo.resize((width // 4, height // 4), Image.Resampling.BICUBIC), (left * width // 4, top * height // 4))
+            mosaic.paste(
+                photo.resize((width // 4, height // 4), Image.Resampling.BICUBIC),
+                (left * width // 4, top * height // 4),
+            )
         mosaic.save(folder / f"{number}.jpg", quality=92)
 
 
@@ -102,28 +117,55 @@ def prepare(kind: str, data: Path, scratch: Path) -> dict[str, Any]:
 
 
 def colour_chain(data: Path, rounds: int) -> tuple[Figures, float]:
-    """The time for a batch of crops that are in place already, and our largest difference from Kornia's functions."""
+    """From a batch of crops to a batch of views, on one core each or on the GPU; and our largest difference from Kornia."""
     device, source, view = harness.device(), open_source(data), View(size=224, **CHAIN)
     batch = 512 if device.type == "cuda" else 64
     feed = ImageFeed(source, [view], IMAGENET, device, loading=Loading(resident=False))
     (crops,) = feed.loader.crops([plan_step(RepeatedOrder(len(source), EPOCH_ENTRIES, batch), [view], 0)])
     fused, portable = (
-        partial(Augment(by_resolution([view])[0], IMAGENET.format, IMAGENET.statistics, device, backend=backend), crops.pixels[0], crops.plan.colours)
+        partial(
+            Augment(
+                by_resolution([view])[0],
+                IMAGENET.format,
+                IMAGENET.statistics,
+                device,
+                backend=backend,
+                workers=Workers(1),
+            ),
+            crops.pixels[0],
+            crops.plan.colours,
+        )
         for backend in ("fused", "kornia")
     )
     planar, chain = crops.pixels[0][0].permute(0, 3, 1, 2).contiguous(), peers.kornia_chain()
-    calls = {OURS: fused, "kornia": lambda: chain(planar / 255)}
+    calls, threads = {OURS: fused, "kornia": lambda: chain(planar / 255)}, torch.get_num_threads()
     if harness.installed("albumentations"):
         import albumentations
 
-        compose, images = albumentations.Compose(peers.albumentations_chain()), crops.pixels[0][0].cpu().numpy()
-        # It is timed on one core with a share of the batch: perfect scaling, which its worker processes approach.
-        calls["albumentations"] = lambda: [compose(image=image) for image in images[:: min(CORES, batch)]]
-    return harness.compare(calls, rounds), (fused() - portable()).abs().max().item() * max(peers.STD)
+        compose, images = (
+            albumentations.Compose(peers.albumentations_chain()),
+            crops.pixels[0][0].cpu().numpy(),
+        )
+        out = np.empty(images.shape, np.float32)
+        calls["albumentations"] = lambda: [
+            np.copyto(place, compose(image=image)["image"]) for place, image in zip(out, images, strict=True)
+        ]
+    torch.set_num_threads(1)
+    figures = harness.compare(calls, rounds)
+    torch.set_num_threads(threads)
+    return figures, (fused() - portable()).abs().max().item() * max(peers.STD)
 
 
 def main() -> None:
-    options = harness.parser(__doc__, [*RACES, COLOUR], "photos").parse_args()
+    parser = harness.parser(__doc__, [*RACES, COLOUR], "photos")
+    parser.add_argument(
+        "--peers",
+        nargs="+",
+        choices=list(PEER_MODULES),
+        help="default: all; stock FFCV takes minutes to compile",
+    )
+    options = parser.parse_args()
+    chosen = options.peers or [name for name in PEER_MODULES if not (options.quick and name in LOADERS)]
     data = options.data or harness.shared_images("photos")
     cases = options.cases or (["originals, 2x224", COLOUR] if options.quick else [*RACES, COLOUR])
     rounds, seconds = (3, 1.0) if options.quick else (5, 1.5)
@@ -132,9 +174,13 @@ def main() -> None:
         for case in (case for case in cases if case in RACES):
             kind, crops = RACES[case]
             prepared[kind] = prepared.get(kind) or prepare(kind, data, Path(scratch))
-            job = Job(crops=crops, batch_size=(8 if kind == "camera" else 32) * max(CORES // 4, 1), **prepared[kind])
+            job = Job(
+                crops=crops, batch_size=(8 if kind == "camera" else 64) * max(CORES // 4, 1), **prepared[kind]
+            )
             preload = ["viewmill.evaluation.image_encoder", "lightly.transforms", "albumentations", "kornia"]
-            results[case] = harness.race(racers(job, options.quick, scaling=case == next(iter(RACES))), rounds, seconds, preload)
+            results[case] = harness.race(
+                racers(job, chosen, scaling=case == next(iter(RACES))), rounds, seconds, preload
+            )
     if COLOUR in cases:
         results[COLOUR], more["largest_difference_from_kornia"] = colour_chain(data, 3 * rounds)
     harness.report(results, options.json, **more)

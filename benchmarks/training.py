@@ -52,15 +52,25 @@ def lightly(recipe: str, files: list[str], batch_size: int, tick: Tick) -> None:
     torch.backends.cudnn.benchmark = True
     backbone = vision.build(vision.Architecture(config.backbone))
     vision.measure_width(backbone, 3, [32])
-    head = modules.SwaVProjectionHead(backbone.width) if swav else modules.SimCLRProjectionHead(backbone.width, backbone.width)
+    head = (
+        modules.SwaVProjectionHead(backbone.width)
+        if swav
+        else modules.SimCLRProjectionHead(backbone.width, backbone.width)
+    )
     prototypes = modules.SwaVPrototypes() if swav else nn.Identity()
     model = nn.ModuleList([backbone, head, prototypes]).to(device, memory_format=torch.channels_last)
     crops = peers.MULTI_CROP if swav else peers.TWO_VIEWS
-    transform = peers.lightly_transform(crops) if recipe.endswith("imagenet") else SimCLRTransform(32, cj_strength=0.5, gaussian_blur=0.0)
+    transform = (
+        peers.lightly_transform(crops)
+        if recipe.endswith("imagenet")
+        else SimCLRTransform(32, cj_strength=0.5, gaussian_blur=0.0)
+    )
     criterion, dtype = SwaVLoss() if swav else NTXentLoss(), DTYPES[choose_precision("auto")]
     optimiser = torch.optim.AdamW(model.parameters(), fused=True)
 
-    for views in peers.epochs(peers.Job(files, crops, batch_size), lambda file: transform(peers.open_rgb(file))):
+    for views in peers.epochs(
+        peers.Job(files, crops, batch_size), lambda file: transform(peers.open_rgb(file))
+    ):
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             outputs = [head(backbone(view.contiguous(memory_format=torch.channels_last))) for view in views]
             if swav:
@@ -80,10 +90,16 @@ def main() -> None:
         name, gpu_batch, cpu_batch = CASES[case]
         data = options.data or (harness.shared_images(name) / ("train" if name == "cifar10" else ""))
         source, batch_size = open_source(data), gpu_batch if gpu else cpu_batch
-        files = [str(data.absolute() / source.name(image)) for image in range(len(source))] * -(-5000 // len(source))
+        files = [str(data.absolute() / source.name(image)) for image in range(len(source))] * -(
+            -5000 // len(source)
+        )
         with tempfile.TemporaryDirectory() as scratch:
             (listing := Path(scratch, "files.txt")).write_text("\n".join(files))
-            settings = {"data": listing, "batch_size": batch_size, "loading.resident": None if name == "cifar10" else False}
+            settings = {
+                "data": listing,
+                "batch_size": batch_size,
+                "loading.resident": None if name == "cifar10" else False,
+            }
             racers = {
                 OURS: partial(ours, case, settings | {"out": Path(scratch, "full")}, False),
                 READY: partial(ours, case, settings | {"out": Path(scratch, "ready")}, True),
@@ -91,7 +107,9 @@ def main() -> None:
             if harness.installed("lightly"):
                 racers["lightly"] = partial(lightly, case, files, batch_size)
             results[case] = harness.race(racers, 3 if options.quick else 7, 2.0, ["viewmill.engine.loop"])
-    shares = {case: figures[OURS]["per_second"] / figures[READY]["per_second"] for case, figures in results.items()}
+    shares = {
+        case: figures[OURS]["per_second"] / figures[READY]["per_second"] for case, figures in results.items()
+    }
     harness.report(results, options.json, share_of_ready_made=shares)
 
 

@@ -79,4 +79,8 @@ def zero_linear(inputs: int, outputs: int, device: torch.device) -> nn.Linear:
 
 def accuracies(logits: Tensor, labels: Tensor) -> dict[str, float]:
     hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
-    return {"top1": 100 * hits[:, 0].double().mean().item(), "top5": 100 * hits.any(1).double().mean().item(), "loss": nn.functional.cross_entropy(logits, labels).item()}
+    return {
+        "top1": 100 * hits[:, 0].double().mean().item(),
+        "top5": 100 * hits.any(1).double().mean().item(),
+        "loss": nn.functional.cross_entropy(logits, labels).item(),
+    }

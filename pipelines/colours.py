@@ -14,7 +14,9 @@ AMOUNTS = OPERATIONS + SLOTS
 COLUMNS = AMOUNTS + SLOTS
 DRAWS = 14
 LUMA = (0.299, 0.587, 0.114)
-NEGLIGIBLE_SIGMAS = 4.5  # taps further out hold under 1e-5 of a blur's weight, so kernels skip them
+NEGLIGIBLE_SIGMAS = (
+    3.7  # rounded to whole taps; those further out hold under 1e-4 of a blur's weight, so kernels skip them
+)
 
 
 def random_colours(view: View, draws: NDArray[np.float32], rgb: bool) -> NDArray[np.float32]:

@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 from numpy.typing import NDArray
 
-WIDE = 32
+WIDE, DOUBLE = 32, 64
 
 
 class Lanes(types.Type):
@@ -65,6 +65,19 @@ def store(_: Any, array: Any, position: Any, values: Any) -> Any:
     return types.void(array, types.intp, values), build
 
 
+@intrinsic
+def prefetch(_: Any, array: Any, position: Any) -> Any:
+    """Ask for the cache line at `position`. Past the array's end it does nothing."""
+
+    def build(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        address = builder.bitcast(_pointer(context, builder, array, *arguments, 1), cgutils.voidptr_t)
+        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(function, [address, *map(cgutils.int32_t, (1, 3, 1))])  # for writing, keep it near, data
+
+    return types.void(array, types.intp), build
+
+
 @njit(inline="always")
 def blend_runs(
     source: NDArray[Any],
@@ -82,7 +95,14 @@ def blend_runs(
                 single += weights[tap] * np.float32(source[starts[tap] + i])
             out[out_start + i] = single
     else:
-        for block in range(0, length, WIDE):
+        # Several sums in flight hide the latency of each.
+        bulk = length // DOUBLE * DOUBLE
+        for i in range(0, bulk, DOUBLE):
+            double = zeros(DOUBLE)
+            for tap in range(len(starts)):
+                double = add_weighted(double, weights[tap], source, starts[tap] + i)
+            store(out, out_start + i, double)
+        for block in range(bulk, length, WIDE):
             i = min(block, length - WIDE)  # the last block overlaps its neighbour, so as not to overrun
             total = zeros(WIDE)
             for tap in range(len(starts)):

@@ -1,22 +1,17 @@
-"""Threads for decoding and kernels, and the reused buffers they write into."""
+"""Threads for decoding and kernels."""
 
-import math
+import itertools
 import os
-import weakref
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
-from itertools import pairwise
+from functools import cache, partial
+from queue import PriorityQueue
 from typing import Any, TypeVar
-
-import numpy as np
-import torch
-from numpy.typing import DTypeLike, NDArray
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-TASKS_PER_THREAD = 4  # few enough to be cheap, enough to even out large and small pictures
+TASKS_PER_THREAD = 2  # few enough to be cheap, enough to even out large and small pictures
 
 
 def usable_cores() -> int:
@@ -25,12 +20,31 @@ def usable_cores() -> int:
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-@cache
-def _executor(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads, thread_name_prefix="viewmill")
+class _Pool:
+    """Work that the caller waits for goes ahead of prefetching, which then fills the gaps."""
+
+    def __init__(self, threads: int) -> None:
+        self._executor = ThreadPoolExecutor(threads, thread_name_prefix="viewmill")
+        self._waiting: PriorityQueue[tuple[bool, int, Future[Any], Callable[[], Any]]] = PriorityQueue()
+        self._numbers = itertools.count()
+
+    def submit(self, work: Callable[[], Result], urgent: bool = False) -> Future[Result]:
+        future: Future[Result] = Future()
+        self._waiting.put((not urgent, next(self._numbers), future, work))
+        self._executor.submit(self._run_next)
+        return future
+
+    def _run_next(self) -> None:
+        _, _, future, work = self._waiting.get()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
 
 
-os.register_at_fork(after_in_child=_executor.cache_clear)  # a child inherits no threads
+_pool = cache(_Pool)
+os.register_at_fork(after_in_child=_pool.cache_clear)  # a child inherits no threads
 
 
 class Workers:
@@ -39,20 +53,22 @@ class Workers:
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or usable_cores()
 
-    def submit(self, work: Callable[..., Result], *arguments: Any) -> Future[Result]:
-        return _executor(self.threads).submit(work, *arguments)
-
-    def start(self, work: Callable[[int, int], Result], count: int) -> list[Future[Result]]:
+    def start(
+        self, work: Callable[[int, int], Result], count: int, urgent: bool = False
+    ) -> list[Future[Result]]:
         """Begin `work(first, stop)` on ranges that together cover `count`."""
-        tasks = min(count, self.threads * TASKS_PER_THREAD)
-        return [self.submit(work, *span) for span in pairwise(count * i // tasks for i in range(tasks + 1))]
+        tasks = min(count, self.threads * (1 if urgent else TASKS_PER_THREAD))
+        spans = itertools.pairwise(count * i // tasks for i in range(tasks + 1))
+        return [_pool(self.threads).submit(partial(work, *span), urgent) for span in spans]
 
     def run(self, work: Callable[[int, int], Result], count: int) -> list[Result]:
-        return [future.result() for future in self.start(work, count)]
+        return [future.result() for future in self.start(work, count, urgent=True)]
 
     def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Results in order, with a bounded number in flight."""
-        for (future,) in started_ahead(([self.submit(work, item)] for item in items), 2 * self.threads):
+        for (future,) in started_ahead(
+            ([_pool(self.threads).submit(partial(work, item))] for item in items), 2 * self.threads
+        ):
             yield future.result()
 
 
@@ -70,21 +86,3 @@ def started_ahead(jobs: Iterable[list[Future[Result]]], depth: int) -> Iterator[
         for job in pending:
             for future in job:
                 future.cancel()
-
-
-class Buffers:
-    """Host arrays that are recycled once nothing refers to them, since fresh pages cost more than the kernels."""
-
-    def __init__(self, pinned: bool = False) -> None:
-        self._pinned = pinned
-        self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
-
-    def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> torch.Tensor:
-        if self._pinned:  # torch recycles these itself, and waits for copies in flight
-            return torch.empty(shape, dtype=getattr(torch, np.dtype(dtype).name), pin_memory=True)
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        free = self._free[size]
-        memory = free.pop() if free else np.empty(size, np.uint8)
-        array = memory.view(dtype).reshape(shape)
-        weakref.finalize(array, free.append, memory).atexit = False
-        return torch.from_numpy(array)

@@ -12,7 +12,13 @@ from viewmill.distributed import gather, own_rows, rank
 from viewmill.engine.step import Stepper
 from viewmill.methods import ops
 
-SETTINGS = {"steps": 5, "precision": "fp64", "optimiser.name": "sgd", "optimiser.lr": 0.1, "monitor.evaluations": 1}
+SETTINGS = {
+    "steps": 5,
+    "precision": "fp64",
+    "optimiser.name": "sgd",
+    "optimiser.lr": 0.1,
+    "monitor.evaluations": 1,
+}
 CASES = {name: (name, {}) for name in METHODS} | {
     "2 + 6 crops": ("swav", {"views.local.count": 6, "optimiser.name": "lars"}),
     "timm's fused norms": ("simclr", {"backbone": "test_efficientnet"}),
@@ -26,19 +32,38 @@ def record_all(data, out):
     def recorded(self, batch, step):
         output = take_step(self, batch, step)
         seen[f"{step}/ids"], seen[f"{step}/views"] = gather(batch.ids), gather(batch.views[-1].contiguous())
-        seen.update({f"{step}/{name}": each.grad.contiguous().clone() for name, each in self.method.named_parameters() if each.grad is not None})
+        seen.update(
+            {
+                f"{step}/{name}": each.grad.contiguous().clone()
+                for name, each in self.method.named_parameters()
+                if each.grad is not None
+            }
+        )
         return output
 
     Stepper.__call__ = recorded
     for case, (method, settings) in CASES.items():
         seen.clear()
-        train(method, data, out / case, **SETTINGS | settings | ({"weights": str(out / settings["weights"])} if "weights" in settings else {}))
+        train(
+            method,
+            data,
+            out / case,
+            **SETTINGS
+            | settings
+            | ({"weights": str(out / settings["weights"])} if "weights" in settings else {}),
+        )
         if rank() == 0:
             save_file(seen, out / case / "seen.safetensors")
 
     train("simclr", data, out / "cached", steps=3, chunks=2)
     reference = np.load(Path(__file__).with_name("reference") / "swav_sinkhorn.npz")
-    codes = gather(ops.sinkhorn(own_rows(torch.tensor(reference["scores"])), reference["epsilon"].item(), reference["iterations"].item()))
+    codes = gather(
+        ops.sinkhorn(
+            own_rows(torch.tensor(reference["scores"])),
+            reference["epsilon"].item(),
+            reference["iterations"].item(),
+        )
+    )
     if rank() == 0:
         np.save(out / "codes.npy", codes.numpy())
 

@@ -35,7 +35,11 @@ LOADERS = {
     "dali": ("dali", {}),
     "ffcv": ("ffcv", {}),
 }
-LIBRARIES = {"nvimagecodec": "nvidia.nvimgcodec", "dali": "nvidia.dali", "ffcv": "viewmill.pipelines.loaders.ffcv"}
+LIBRARIES = {
+    "nvimagecodec": "nvidia.nvimgcodec",
+    "dali": "nvidia.dali",
+    "ffcv": "viewmill.pipelines.loaders.ffcv",
+}
 
 # Every method, small enough for the 64 test images, with its queue full and its options in use within a few steps.
 _FITTED = {
@@ -51,8 +55,18 @@ _VARIANTS = {
     "lewel-b averaged norm": {"averaged_norm": True},
     "inpainting adversarial": {"adversarial": 0.01, "mask": "random"},
 }
-METHODS = {name.removesuffix("-tiny"): _FITTED.get(name.removesuffix("-tiny"), {}) for name in recipe_names() if name.endswith("-tiny")} | _VARIANTS
-QUICK = {"batch_size": 16, "precision": "fp32", "monitor.evaluations": 0, "loading.threads": 1, "compile": False}
+METHODS = {
+    name.removesuffix("-tiny"): _FITTED.get(name.removesuffix("-tiny"), {})
+    for name in recipe_names()
+    if name.endswith("-tiny")
+} | _VARIANTS
+QUICK = {
+    "batch_size": 16,
+    "precision": "fp32",
+    "monitor.evaluations": 0,
+    "loading.threads": 1,
+    "compile": False,
+}
 
 
 def recipe_of(method):
@@ -110,23 +124,37 @@ def write_classes(root, classes, each, seed=0):
         tint = (255 * (label & 1), 255 * (label >> 1 & 1), 60 * label % 256)
         for number in range(each):
             image = picture([seed, label, number], 36 + number, 56 - number)
-            Image.blend(image, Image.new("RGB", image.size, tint), 0.6).save(root / f"class{label}" / f"{number}.jpg", quality=90)
+            Image.blend(image, Image.new("RGB", image.size, tint), 0.6).save(
+                root / f"class{label}" / f"{number}.jpg", quality=90
+            )
     return root
 
 
 def unscaled(pixel_format=RGB, size=32):
-    return Preprocessing(pixel_format, Statistics((0.0,) * pixel_format.channels, (1.0,) * pixel_format.channels), size, 1.0)
+    return Preprocessing(
+        pixel_format, Statistics((0.0,) * pixel_format.channels, (1.0,) * pixel_format.channels), size, 1.0
+    )
 
 
 def open_feed(data, views, loader="native", device=DEVICE, pixel_format=RGB, scratch=None, **loading):
     need(loader)
     name, own = LOADERS[loader]
     source = open_source(data) if isinstance(data, Path) else data
-    return ImageFeed(source, views, unscaled(pixel_format), device, loader=name, loading=Loading(**own | loading), scratch=scratch)
+    return ImageFeed(
+        source,
+        views,
+        unscaled(pixel_format),
+        device,
+        loader=name,
+        loading=Loading(**own | loading),
+        scratch=scratch,
+    )
 
 
 def first_crops(feed, batch_size=None):
-    (crops,) = feed.loader.crops([plan_step(Order(len(feed.source), batch_size or len(feed.source), 0), feed.views, 0)])
+    (crops,) = feed.loader.crops(
+        [plan_step(Order(len(feed.source), batch_size or len(feed.source), 0), feed.views, 0)]
+    )
     return crops
 
 
@@ -153,10 +181,30 @@ def free_port():
 
 def launch(script, *words, ranks=2, port=None, launcher=(), environment=None):
     """Start CPU ranks through Accelerate, as the docs say. Standard error joins standard output."""
-    network = ["--multi_gpu", "--main_process_ip", "127.0.0.1", "--main_process_port", port or free_port()] if ranks > 1 else []
-    command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", ranks, *network, *launcher, script, *words]
-    variables = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"} | ({"ACCELERATE_USE_CPU": "true"} if environment is None else environment)
-    return subprocess.Popen(map(str, command), env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    network = (
+        ["--multi_gpu", "--main_process_ip", "127.0.0.1", "--main_process_port", port or free_port()]
+        if ranks > 1
+        else []
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "--num_processes",
+        ranks,
+        *network,
+        *launcher,
+        script,
+        *words,
+    ]
+    variables = (
+        os.environ
+        | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+        | ({"ACCELERATE_USE_CPU": "true"} if environment is None else environment)
+    )
+    return subprocess.Popen(
+        map(str, command), env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
 
 
 def finish(process, succeeds=True):

@@ -48,14 +48,18 @@ def digits():
 def test_knn_agrees_with_scikit_learn(digits, monkeypatch, k):
     monkeypatch.setattr(knn, "BANK_ROWS", 700)
     bank, queries = digits
-    peer = KNeighborsClassifier(k, metric="cosine", weights=lambda distances: np.exp((1 - distances) / 0.07)).fit(bank.features, bank.labels)
+    peer = KNeighborsClassifier(
+        k, metric="cosine", weights=lambda distances: np.exp((1 - distances) / 0.07)
+    ).fit(bank.features, bank.labels)
     assert knn.knn_predict(bank, queries.features, k).tolist() == peer.predict(queries.features).tolist()
 
 
 def test_the_linear_probe_agrees_with_scikit_learn(digits):
     bank, queries = digits
     peer = make_pipeline(StandardScaler(), LogisticRegression(max_iter=500)).fit(bank.features, bank.labels)
-    assert linear_probe(bank, queries)["top1"] == pytest.approx(100 * peer.score(queries.features, queries.labels), abs=1)
+    assert linear_probe(bank, queries)["top1"] == pytest.approx(
+        100 * peer.score(queries.features, queries.labels), abs=1
+    )
 
 
 @pytest.mark.parametrize(("clusters", "classes"), [(1, 1), (1, 4), (3, 7), (9, 4)])
@@ -63,7 +67,9 @@ def test_cluster_scores_agree_with_scikit_learn(clusters, classes):
     labels = torch.randint(classes, (300,))
     found = 5 * torch.where(torch.rand(300) < 0.6, labels % clusters, torch.randint(clusters, (300,)))
     ours = agreement(found, labels)
-    assert ours["nmi"] == pytest.approx(100 * scores.normalized_mutual_info_score(labels, found, average_method="geometric"), abs=1e-6)
+    assert ours["nmi"] == pytest.approx(
+        100 * scores.normalized_mutual_info_score(labels, found, average_method="geometric"), abs=1e-6
+    )
     assert ours["ari"] == pytest.approx(100 * scores.adjusted_rand_score(labels, found), abs=1e-6)
 
 
@@ -74,7 +80,9 @@ def test_cluster_accuracy_is_one_to_one_and_not_purity():
 def test_clustering_digits_agrees_with_scikit_learn(digits):
     bank, _ = digits
     peer = torch.tensor(KMeans(10, n_init=10, random_state=0).fit_predict(normalize(bank.features)))
-    assert agreement(best_clusters(bank.features, 10), bank.labels) == pytest.approx(agreement(peer, bank.labels), abs=3)
+    assert agreement(best_clusters(bank.features, 10), bank.labels) == pytest.approx(
+        agreement(peer, bank.labels), abs=3
+    )
 
 
 def test_file_names_stay_text_in_a_spreadsheet(tmp_path):
@@ -86,18 +94,28 @@ def test_file_names_stay_text_in_a_spreadsheet(tmp_path):
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     ("words", "key"),
-    [(["knn", "--k", 5], "top1"), (["knn", "--block", 2], "top1"), (["linear"], "top1"), (["linear", "--augmented", "--epochs", 80], "top1"), (["cluster"], "acc")],
+    [
+        (["knn", "--k", 5], "top1"),
+        (["knn", "--block", 2], "top1"),
+        (["linear"], "top1"),
+        (["linear", "--augmented", "--epochs", 80], "top1"),
+        (["cluster"], "acc"),
+    ],
     ids=str,
 )
 def test_protocols_tell_colours_apart_when_a_class_is_missing(run, folder, val, capsys, words, key):
-    result = run_command(capsys, "eval", words[0], run, *words[1:], "--data", folder, "--val", val, "--untrained", "--json")
+    result = run_command(
+        capsys, "eval", words[0], run, *words[1:], "--data", folder, "--val", val, "--untrained", "--json"
+    )
     assert result[key] > 70 and result["untrained"][key] > 50
 
 
 def test_finetuning_takes_balanced_shares_and_leaves_the_run_alone(run, folder, val, capsys):
     before = (run / "backbone.safetensors").read_bytes()
     result = run_command(capsys, "eval", "finetune", run, "--data", folder, "--val", val, "--json")
-    assert [result[share]["labelled_images"] for share in ("1%", "10%")] == [4, 8] and result["10%"]["top1"] > 70
+    assert [result[share]["labelled_images"] for share in ("1%", "10%")] == [4, 8] and result["10%"][
+        "top1"
+    ] > 70
     assert (run / "backbone.safetensors").read_bytes() == before
     labels = np.repeat([0, 1, 2], [500, 100, 3])
     assert np.bincount(labels[balanced_subset(np.arange(603), labels, 0.1)]).tolist() == [50, 10, 1]
@@ -123,7 +141,12 @@ def test_embed_matches_a_plain_loop_and_leaves_out_bad_files(run, folder, tmp_pa
     run_command(capsys, "embed", run, "--data", tmp_path, "--out", tmp_path / "out.npz")
     stored, backbone = np.load(tmp_path / "out.npz"), api.load_backbone(run)
     assert stored["names"].tolist() == ["é0.png", "é1.png", "é2.png"]
-    images = torch.stack([to_tensor(picture(number, 64, 64).resize((32, 32), Image.Resampling.BILINEAR)) for number in range(3)])
+    images = torch.stack(
+        [
+            to_tensor(picture(number, 64, 64).resize((32, 32), Image.Resampling.BILINEAR))
+            for number in range(3)
+        ]
+    )
     expected = backbone(normalize(images, backbone.preprocessing["mean"], backbone.preprocessing["std"]))
     np.testing.assert_allclose(stored["embeddings"], expected.detach(), atol=0.02)
     assert "exists already" in refusal("embed", run, "--data", folder, "--out", tmp_path / "out.npz")
@@ -132,12 +155,21 @@ def test_embed_matches_a_plain_loop_and_leaves_out_bad_files(run, folder, tmp_pa
 def test_a_running_run_is_read_from_its_checkpoint(run, tmp_path):
     running = shutil.copytree(run, tmp_path / "run")
     (running / "backbone.safetensors").unlink()
-    assert torch.equal(api.load_backbone(running).net[0][0].weight, final_state(run)["method/backbone.net.0.0.weight"])
+    assert torch.equal(
+        api.load_backbone(running).net[0][0].weight, final_state(run)["method/backbone.net.0.0.weight"]
+    )
 
 
 def shapes(root, count, seed):
     """Red squares and blue discs on grey, as a segmentation folder and as a COCO file."""
-    generator, coco = np.random.default_rng(seed), {"images": [], "annotations": [], "categories": [{"id": 7, "name": "red"}, {"id": 9, "name": "blue"}]}
+    generator, coco = (
+        np.random.default_rng(seed),
+        {
+            "images": [],
+            "annotations": [],
+            "categories": [{"id": 7, "name": "red"}, {"id": 9, "name": "blue"}],
+        },
+    )
     for part in ("images", "masks"):
         (root / part).mkdir(parents=True)
     for number in range(count):
@@ -150,7 +182,14 @@ def shapes(root, count, seed):
         image.save(root / f"images/{number}.jpg")
         mask.save(root / f"masks/{number}.png")
         coco["images"].append({"id": 100 + number, "file_name": f"{number}.jpg"})
-        coco["annotations"].append({"image_id": 100 + number, "category_id": (7, 9)[kind], "bbox": [left, top, 36, 36], "segmentation": [corners]})
+        coco["annotations"].append(
+            {
+                "image_id": 100 + number,
+                "category_id": (7, 9)[kind],
+                "bbox": [left, top, 36, 36],
+                "segmentation": [corners],
+            }
+        )
     (root / "boxes.json").write_text(json.dumps(coco))
     return root
 
@@ -162,14 +201,32 @@ def test_segmentation(run, tmp_path, capsys):
     (tmp_path / "test/masks/0.png").unlink()
     assert "no mask" in refusal("eval", "segment", run, "--data", tmp_path)
     truth, found = torch.randint(3, (2, 200))
-    assert intersection_over_union(torch.tensor(scores.confusion_matrix(truth, found))).tolist() == pytest.approx(scores.jaccard_score(truth, found, average=None))
+    assert intersection_over_union(
+        torch.tensor(scores.confusion_matrix(truth, found))
+    ).tolist() == pytest.approx(scores.jaccard_score(truth, found, average=None))
 
 
 def test_detection_with_masks(run, tmp_path, capsys, monkeypatch):
     pytest.importorskip("pycocotools")
     monkeypatch.setattr("viewmill.evaluation.detect.REGIONS", 8)
-    files = [shapes(tmp_path / name, count, count) / "boxes.json" for name, count in (("train", 8), ("test", 2))]
-    result = run_command(capsys, "eval", "detect", run, "--data", files[0], "--val", files[1], "--size", 64, "--epochs", 12, "--json")
+    files = [
+        shapes(tmp_path / name, count, count) / "boxes.json" for name, count in (("train", 8), ("test", 2))
+    ]
+    result = run_command(
+        capsys,
+        "eval",
+        "detect",
+        run,
+        "--data",
+        files[0],
+        "--val",
+        files[1],
+        "--size",
+        64,
+        "--epochs",
+        12,
+        "--json",
+    )
     assert result["detector"] == "Mask R-CNN" and result["map50"] > 30 and result["mask_map50"] > 30
     assert "overlap" in refusal("eval", "detect", run, "--data", files[0])
 
@@ -181,8 +238,13 @@ def test_mean_average_precision_on_known_answers(tmp_path):
     truth, numbers = read_annotations(shapes(tmp_path, 4, 0) / "boxes.json", ()), {"red": 1, "blue": 2}
 
     def score(shift):
-        boxes = [[picture.objects[0]["bbox"][0] + shift, *picture.objects[0]["bbox"][1:]] for picture in truth]
-        found = [{"image_id": at, "bbox": box, "category_id": 1 + at % 2, "score": 1.0} for at, box in enumerate(boxes)]
+        boxes = [
+            [picture.objects[0]["bbox"][0] + shift, *picture.objects[0]["bbox"][1:]] for picture in truth
+        ]
+        found = [
+            {"image_id": at, "bbox": box, "category_id": 1 + at % 2, "score": 1.0}
+            for at, box in enumerate(boxes)
+        ]
         return mean_average_precision(truth, [(64, 96)] * 4, found, numbers, "bbox")
 
     assert score(0) == pytest.approx({"map": 100, "map50": 100, "map75": 100})
@@ -204,7 +266,16 @@ def test_the_report_is_whole_and_keeps_names_as_text(run, folder, tmp_path, caps
     page = (continued / "report.html").read_text()
     assert "<script>" not in page and "<i>" not in page and "&lt;script&gt;data" in page
     assert page.count("<img") == page.count('src="data:image/png') >= 8
-    for words in ("random weights", "source weights", "trained", "eval knn", "Where the time went", "Nearest neighbours", "Map of the features", "Views"):
+    for words in (
+        "random weights",
+        "source weights",
+        "trained",
+        "eval knn",
+        "Where the time went",
+        "Nearest neighbours",
+        "Map of the features",
+        "Views",
+    ):
         assert words in page
     shutil.rmtree(data)
     run_command(capsys, "report", continued)

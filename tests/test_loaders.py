@@ -11,7 +11,20 @@ import tifffile
 import torch
 from PIL import Image, ImageOps
 
-from support import CPU, LOADERS, encoded, first_crops, loader_settings, metrics, need, open_feed, picture, refusal, train, write_classes
+from support import (
+    CPU,
+    LOADERS,
+    encoded,
+    first_crops,
+    loader_settings,
+    metrics,
+    need,
+    open_feed,
+    picture,
+    refusal,
+    train,
+    write_classes,
+)
 from viewmill.errors import UserError
 from viewmill.pipelines.packing import Conversion, pack
 from viewmill.pipelines.pixels import PixelFormat
@@ -20,7 +33,9 @@ from viewmill.pipelines.sources import open_source
 from viewmill.pipelines.views import View
 
 VIEWS = [View(size=24, count=2), View(size=9, area=(0.05, 0.2))]
-each_loader = pytest.mark.parametrize("loader", [pytest.param(name, marks=pytest.mark.kernels) for name in LOADERS])
+each_loader = pytest.mark.parametrize(
+    "loader", [pytest.param(name, marks=pytest.mark.kernels) for name in LOADERS]
+)
 
 
 def gaps_from_pillow(feed, crops, opened=lambda image: image.convert("RGB")):
@@ -30,7 +45,9 @@ def gaps_from_pillow(feed, crops, opened=lambda image: image.convert("RGB")):
     for place, image in enumerate(crops.ids):
         original = opened(Image.open(feed.source.path / feed.source.name(image)))
         for view, (left, top, width, height) in zip(views, crops.boxes[place].tolist(), strict=True):
-            expected = original.resize(view.shape[1:3], Image.Resampling.BILINEAR, (left, top, left + width, top + height))
+            expected = original.resize(
+                view.shape[1:3], Image.Resampling.BILINEAR, (left, top, left + width, top + height)
+            )
             gaps.append(np.abs(view[place] - np.asarray(expected, float)).mean())
     return np.array(gaps)
 
@@ -45,7 +62,9 @@ def test_loaders_give_the_plans_ids_and_boxes_and_pillows_crops(folder, tmp_path
 
 @each_loader
 def test_real_photos_match_pillow(real_data, tmp_path, loader):
-    feed = open_feed(real_data("photos"), [View(size=224), View(size=96)], loader, scratch=tmp_path, full_scale=True)
+    feed = open_feed(
+        real_data("photos"), [View(size=224), View(size=96)], loader, scratch=tmp_path, full_scale=True
+    )
     assert gaps_from_pillow(feed, first_crops(feed, 24)).mean() < 1
 
 
@@ -53,7 +72,9 @@ def test_real_photos_match_pillow(real_data, tmp_path, loader):
 def test_the_resize_matches_pillow_at_any_size(tmp_path, device, seed):
     generator = np.random.default_rng(seed)
     for number in range(3):
-        Image.fromarray(generator.integers(0, 256, (*generator.integers(1, 70, 2), 3), np.uint8)).save(tmp_path / f"{number}.png")
+        Image.fromarray(generator.integers(0, 256, (*generator.integers(1, 70, 2), 3), np.uint8)).save(
+            tmp_path / f"{number}.png"
+        )
     feed = open_feed(tmp_path, [View(size=int(generator.integers(2, 40)))], "resident", device)
     assert gaps_from_pillow(feed, first_crops(feed)).max() < 0.5
 
@@ -61,18 +82,31 @@ def test_the_resize_matches_pillow_at_any_size(tmp_path, device, seed):
 @pytest.mark.parametrize("channels", [1, 2, 4, 5, 13])
 def test_each_band_is_resized_on_its_own_and_keeps_16_bits(tmp_path, device, channels):
     values = np.random.default_rng(0).integers(0, 65536, (30, 34, channels), np.uint16)
-    tifffile.imwrite(tmp_path / "bands.tif", values.squeeze(), photometric="minisblack", planarconfig="contig" if channels > 1 else None)
+    tifffile.imwrite(
+        tmp_path / "bands.tif",
+        values.squeeze(),
+        photometric="minisblack",
+        planarconfig="contig" if channels > 1 else None,
+    )
     crops = first_crops(open_feed(tmp_path, [View(size=11)], "resident", device, PixelFormat(channels, 16)))
     left, top, width, height = crops.boxes[0, 0].tolist()
     for band in range(channels):
-        expected = Image.fromarray(values[..., band].astype(np.float32)).resize((11, 11), Image.Resampling.BILINEAR, (left, top, left + width, top + height))
+        expected = Image.fromarray(values[..., band].astype(np.float32)).resize(
+            (11, 11), Image.Resampling.BILINEAR, (left, top, left + width, top + height)
+        )
         assert np.abs(crops.pixels[0][0, 0, ..., band].cpu().numpy() - np.asarray(expected)).max() < 1
 
 
 @each_loader
 def test_a_checkerboard_shrinks_to_flat_grey(tmp_path, loader):
-    Image.fromarray((np.indices((256, 256)).sum(0) % 2 * 255).astype(np.uint8)).convert("RGB").save(tmp_path / "board.png")
-    crops = first_crops(open_feed(tmp_path, [View(size=32, area=(1, 1), aspect=(1, 1))], loader, scratch=tmp_path / ".scratch"))
+    Image.fromarray((np.indices((256, 256)).sum(0) % 2 * 255).astype(np.uint8)).convert("RGB").save(
+        tmp_path / "board.png"
+    )
+    crops = first_crops(
+        open_feed(
+            tmp_path, [View(size=32, area=(1, 1), aspect=(1, 1))], loader, scratch=tmp_path / ".scratch"
+        )
+    )
     assert (crops.pixels[0].float() - 127.5)[:, :, 1:-1, 1:-1].abs().max() <= 1
 
 
@@ -104,13 +138,21 @@ def test_odd_files_give_the_same_upright_picture(tmp_path, loader):
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
     feed = open_feed(tmp_path, VIEWS[:1], loader, scratch=tmp_path / ".scratch", full_scale=True)
-    assert gaps_from_pillow(feed, first_crops(feed), lambda image: ImageOps.exif_transpose(image).convert("RGB")).max() < 1.5
+    assert (
+        gaps_from_pillow(
+            feed, first_crops(feed), lambda image: ImageOps.exif_transpose(image).convert("RGB")
+        ).max()
+        < 1.5
+    )
     assert not feed.reader.bad
 
 
 @each_loader
 def test_the_shared_odd_files_are_the_same_from_each_loader(real_data, tmp_path, loader):
-    feeds = [open_feed(real_data("odd-files"), [View(size=32)], name, scratch=tmp_path, full_scale=True) for name in (loader, "native")]
+    feeds = [
+        open_feed(real_data("odd-files"), [View(size=32)], name, scratch=tmp_path, full_scale=True)
+        for name in (loader, "native")
+    ]
     ours, native = (first_crops(feed).pixels[0].float() for feed in feeds)
     assert not feeds[0].reader.bad
     assert (ours - native).abs().mean((0, 2, 3, 4)).max() < 3
@@ -120,7 +162,11 @@ def test_the_shared_odd_files_are_the_same_from_each_loader(real_data, tmp_path,
 def spoiled(tmp_path_factory):
     root = write_classes(tmp_path_factory.mktemp("spoiled"), 10, 20)
     whole = encoded(picture(0, 200, 200))
-    for name, data in {"empty.jpg": b"", "half.jpg": whole[: len(whole) // 2], "text.jpg": b"not found"}.items():
+    for name, data in {
+        "empty.jpg": b"",
+        "half.jpg": whole[: len(whole) // 2],
+        "text.jpg": b"not found",
+    }.items():
         (root / "class0" / name).write_bytes(data)
     return root
 
@@ -135,7 +181,9 @@ def test_a_run_finishes_and_names_its_bad_files(spoiled, tmp_path, capsys, loade
 
 @each_loader
 def test_stand_ins_are_the_same_on_every_loader(spoiled, tmp_path, loader):
-    crops, native = (first_crops(open_feed(spoiled, VIEWS, name, scratch=tmp_path)) for name in (loader, "native"))
+    crops, native = (
+        first_crops(open_feed(spoiled, VIEWS, name, scratch=tmp_path)) for name in (loader, "native")
+    )
     assert np.array_equal(crops.ids, native.ids) and (crops.ids != crops.plan.ids).sum() == 3
 
 
@@ -187,7 +235,10 @@ def test_one_huge_picture_inflates_no_buffer(folder, tmp_path, loader):
 def test_batches_that_are_kept_are_not_overwritten(folder):
     feed = open_feed(folder, VIEWS)
     copies = [batch.stacks[0].clone() for batch in feed.batches(Order(64, 8, 0), range(8))]
-    assert all(torch.equal(batch.stacks[0], copy) for batch, copy in zip(list(feed.batches(Order(64, 8, 0), range(8))), copies, strict=True))
+    assert all(
+        torch.equal(batch.stacks[0], copy)
+        for batch, copy in zip(list(feed.batches(Order(64, 8, 0), range(8))), copies, strict=True)
+    )
 
 
 @pytest.mark.parametrize("loader", ["native", "ffcv"])
@@ -199,14 +250,22 @@ def test_files_written_by_ffcv_train(tmp_path, loader, mode):
 
     images = [np.asarray(picture(number, 40 + number, 50)) for number in range(32)]
     fields = {"weight": FloatField(), "photo": RGBImageField(mode, jpeg_quality=98), "label": IntField()}
-    DatasetWriter(str(path := tmp_path / "theirs.beton"), fields, num_workers=1).from_indexed_dataset([(0.5, image, 7 * (at % 2)) for at, image in enumerate(images)])
+    DatasetWriter(str(path := tmp_path / "theirs.beton"), fields, num_workers=1).from_indexed_dataset(
+        [(0.5, image, 7 * (at % 2)) for at, image in enumerate(images)]
+    )
     feed = open_feed(path, [View(size=24)], loader)
     assert feed.source.classes == ["0", "7"] and feed.source.labels.tolist() == [0, 1] * 16
     crops = first_crops(feed)
-    for image, (left, top, width, height), crop in zip(crops.ids, crops.boxes[:, 0].astype(int), crops.pixels[0][0].cpu().numpy(), strict=True):
-        expected = Image.fromarray(images[image]).resize((24, 24), Image.Resampling.BILINEAR, (left, top, left + width, top + height))
+    for image, (left, top, width, height), crop in zip(
+        crops.ids, crops.boxes[:, 0].astype(int), crops.pixels[0][0].cpu().numpy(), strict=True
+    ):
+        expected = Image.fromarray(images[image]).resize(
+            (24, 24), Image.Resampling.BILINEAR, (left, top, left + width, top + height)
+        )
         assert np.abs(crop - np.asarray(expected, int)).mean() < 4
-    assert metrics(train("simclr", path, tmp_path / "run", steps=2, **loader_settings(loader)))[-1]["step"] == 2
+    assert (
+        metrics(train("simclr", path, tmp_path / "run", steps=2, **loader_settings(loader)))[-1]["step"] == 2
+    )
 
 
 @pytest.mark.parametrize("raw", [False, True])
@@ -219,7 +278,10 @@ def test_stock_ffcv_reads_our_beton(tmp_path, raw, os_cache):
         (tmp_path / f"data/{number // 2}").mkdir(parents=True, exist_ok=True)
         picture(number).save(tmp_path / f"data/{number // 2}/{number}.jpg", quality=95)
     pack(open_source(tmp_path / "data"), path := tmp_path / "ours.beton", Conversion(raw=raw, format="beton"))
-    ((images, labels),) = [(images.numpy().astype(int), labels.flatten().tolist()) for images, labels in ffcv.Loader(str(path), 4, 1, os_cache)]
+    ((images, labels),) = [
+        (images.numpy().astype(int), labels.flatten().tolist())
+        for images, labels in ffcv.Loader(str(path), 4, 1, os_cache)
+    ]
     assert labels == [0, 0, 1, 1]
     assert np.abs(images - [np.asarray(picture(number)) for number in range(4)]).mean() < 3
 
@@ -232,8 +294,23 @@ def test_dalis_gpu_graph_is_valid():
     assert b"mixed" not in define_pipeline([224, 96], False, 8, 2, on_gpu=True).serialize()
 
 
-@pytest.mark.parametrize(("loader", "library", "command"), [("dali", "nvidia.dali", "pip install nvidia-dali"), ("ffcv", "ffcv", "make ffcv")])
+@pytest.mark.parametrize(
+    ("loader", "library", "command"),
+    [("dali", "nvidia.dali", "pip install nvidia-dali"), ("ffcv", "ffcv", "make ffcv")],
+)
 def test_a_missing_library_gets_its_install_command(folder, tmp_path, monkeypatch, loader, library, command):
     monkeypatch.setitem(sys.modules, library, None)
     monkeypatch.delitem(sys.modules, f"viewmill.pipelines.loaders.{loader}", raising=False)
-    assert command in refusal("train", "--recipe", "simclr-tiny", "--data", folder, "--out", tmp_path, "--batch-size", 8, "--loader", loader)
+    assert command in refusal(
+        "train",
+        "--recipe",
+        "simclr-tiny",
+        "--data",
+        folder,
+        "--out",
+        tmp_path,
+        "--batch-size",
+        8,
+        "--loader",
+        loader,
+    )

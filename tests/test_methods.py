@@ -40,9 +40,19 @@ def stepper_and_batch(name, device=CPU, network="small", images=16, **settings):
     backbone = ImageEncoder.untrained(network, IMAGENET).with_front(config.front).check_sizes([32]).backbone
     backbone.chunks, resolutions = config.chunks, by_resolution(config.views.values())
     dtype = torch.float64 if config.precision == "fp64" else torch.float32
-    stacks = tuple(torch.randn(each.count * images, 3, each.size, each.size).to(device, dtype) for each in resolutions)
+    stacks = tuple(
+        torch.randn(each.count * images, 3, each.size, each.size).to(device, dtype) for each in resolutions
+    )
     batch = Batch(torch.arange(images, device=device), stacks)
-    setup = Setup(128, images, 100, tuple(each.count for each in resolutions), lambda *_: iter([batch]), torch.arange(128) % 4, IMAGENET)
+    setup = Setup(
+        128,
+        images,
+        100,
+        tuple(each.count for each in resolutions),
+        lambda *_: iter([batch]),
+        torch.arange(128) % 4,
+        IMAGENET,
+    )
     return Stepper(method_class(config.method, backbone, setup), config, device), batch
 
 
@@ -50,7 +60,15 @@ def stepper_and_batch(name, device=CPU, network="small", images=16, **settings):
 def test_every_recipe_builds_its_method(recipe):
     config, method_class = load_config(recipe)
     backbone = ImageEncoder.untrained("small", IMAGENET).with_front(config.front).check_sizes([32]).backbone
-    setup = Setup(20_000, config.batch_size, 100, tuple(each.count for each in by_resolution(config.views.values())), None, torch.arange(20_000) % 10, IMAGENET)
+    setup = Setup(
+        20_000,
+        config.batch_size,
+        100,
+        tuple(each.count for each in by_resolution(config.views.values())),
+        None,
+        torch.arange(20_000) % 10,
+        IMAGENET,
+    )
     with torch.device("cpu" if config.front else "meta"):
         assert method_class(config.method, backbone, setup).backbone is backbone
 
@@ -71,12 +89,19 @@ def test_resume_is_exact_and_the_export_loads_strictly(folder, tmp_path, monkeyp
     broken = train(method, folder, tmp_path / "broken", steps=20)
     assert "Resuming from step 7." in capsys.readouterr().err
     assert_identical(final_state(straight), final_state(broken))
-    assert [(row["step"], row["loss"]) for row in metrics(broken)] == [(row["step"], row["loss"]) for row in metrics(straight)]
+    assert [(row["step"], row["loss"]) for row in metrics(broken)] == [
+        (row["step"], row["loss"]) for row in metrics(straight)
+    ]
     assert metrics(straight)[-1]["skipped"] == 0
 
     run_command(capsys, "export", broken, "--to", "torchvision", "--out", tmp_path / "export")
     images = torch.randn(2, 3, 32, 32)
-    assert_close(networks.load(tmp_path / "export/model.safetensors")(images), api.load_backbone(straight)(images), atol=1e-4, rtol=1e-4)
+    assert_close(
+        networks.load(tmp_path / "export/model.safetensors")(images),
+        api.load_backbone(straight)(images),
+        atol=1e-4,
+        rtol=1e-4,
+    )
 
 
 @every_method
@@ -103,13 +128,22 @@ def test_a_step_on_the_gpu_never_waits_for_it(method):
     assert output.loss.isfinite()
 
 
-@pytest.mark.parametrize(("method", "optimiser"), [*((name, "adamw") for name in METHODS), ("byol", "lars"), ("moco-v2", "sgd")])
+@pytest.mark.parametrize(
+    ("method", "optimiser"), [*((name, "adamw") for name in METHODS), ("byol", "lars"), ("moco-v2", "sgd")]
+)
 def test_a_non_finite_step_reaches_nothing(method, optimiser):
     stepper, batch = stepper_and_batch(method, **{"optimiser.name": optimiser})
-    poisoned = Batch(batch.ids, tuple(stack.index_fill(0, torch.arange(0, len(stack), 16), torch.nan) for stack in batch.stacks))
+    poisoned = Batch(
+        batch.ids,
+        tuple(stack.index_fill(0, torch.arange(0, len(stack), 16), torch.nan) for stack in batch.stacks),
+    )
     stepper(batch, 0)
     stepper(batch, 1)
-    before = {name: value.clone() for name, value in stepper.method.backbone.state_dict().items() if value.is_floating_point()}
+    before = {
+        name: value.clone()
+        for name, value in stepper.method.backbone.state_dict().items()
+        if value.is_floating_point()
+    }
     stepper(poisoned, 2)
     assert_identical(before, {name: stepper.method.backbone.state_dict()[name] for name in before})
     assert [name for name, value in stepper.state()[0].items() if not value.isfinite().all()] == []
@@ -122,7 +156,9 @@ def test_gradient_caching_equals_the_whole_batch_without_batch_norm(method):
     for chunks in (1, 4):
         torch.manual_seed(0)
         network = nn.Sequential(nn.Conv2d(3, 16, 8, 8), nn.GroupNorm(2, 16), nn.Tanh())
-        stepper, batch = stepper_and_batch(method, network=network, images=32, chunks=chunks, precision="fp64", **{"optimiser.name": "sgd"})
+        stepper, batch = stepper_and_batch(
+            method, network=network, images=32, chunks=chunks, precision="fp64", **{"optimiser.name": "sgd"}
+        )
         for step in range(3):
             stepper(batch, step)
         states.append(stepper.state()[0])
@@ -152,7 +188,9 @@ def test_with_caching_the_queue_and_teacher_move_once_and_negatives_are_printed(
     before = method.key_encoder[1][0].weight.clone()
     stepper(batch, 0)
     assert method.queue.pushed == 16
-    assert_close(method.key_encoder[1][0].weight, before.lerp(method.head[0].weight, 1 - method.config.momentum))
+    assert_close(
+        method.key_encoder[1][0].weight, before.lerp(method.head[0].weight, 1 - method.config.momentum)
+    )
     train("simclr", folder, tmp_path, steps=1, batch_size=32, chunks=4)
     assert "62 negatives" in capsys.readouterr().err
 
@@ -186,7 +224,9 @@ def test_the_memory_bank_is_indexed_by_id_and_scored_before_it_moves():
 
 
 def test_swavs_prototypes_wait_and_its_queue_starts_when_told():
-    stepper, batch = stepper_and_batch("swav", **{"method.frozen_epochs": 0.25, "method.queue_from_epoch": 0.25})
+    stepper, batch = stepper_and_batch(
+        "swav", **{"method.frozen_epochs": 0.25, "method.queue_from_epoch": 0.25}
+    )
     method = stepper.method
     start = method.prototypes.detach().clone()
     for step, moved in enumerate([False, False, True]):
@@ -199,7 +239,10 @@ def test_deepcluster_starts_a_new_classifier_and_balances_by_size(folder, tmp_pa
     run = train("deepcluster", folder, tmp_path, steps=5)
     state = final_state(run)
     labels = state["method/labels.table"][:, 0]
-    assert state["optimiser/classifier.weight/step"] == 1 and state["optimiser/backbone.net.0.0.weight/step"] == 5
+    assert (
+        state["optimiser/classifier.weight/step"] == 1
+        and state["optimiser/backbone.net.0.0.weight/step"] == 5
+    )
     shares = labels.bincount(state["method/balance"][labels])
     assert_close(shares[shares > 0], torch.full_like(shares[shares > 0], 64 / len(labels.unique())))
     assert metrics(run)[-1]["nmi_labels"] > 10 and metrics(run)[-1]["nmi_previous"] > 10
@@ -208,11 +251,15 @@ def test_deepcluster_starts_a_new_classifier_and_balances_by_size(folder, tmp_pa
 
 
 def test_selas_labels_are_balanced(folder, tmp_path):
-    table = final_state(train("sela", folder, tmp_path, steps=4, **{"method.sharpness": 200, "method.tolerance": 0.1}))["method/labels.table"]
+    table = final_state(
+        train("sela", folder, tmp_path, steps=4, **{"method.sharpness": 200, "method.tolerance": 0.1})
+    )["method/labels.table"]
     assert all((head.bincount() - 16).abs().max() <= 4 for head in table.T)
 
 
-@pytest.mark.parametrize("switch", [{"maps": "uniform"}, {"maps": "grid"}, {"coupled": False}, {"global_weight": 1}], ids=str)
+@pytest.mark.parametrize(
+    "switch", [{"maps": "uniform"}, {"maps": "grid"}, {"coupled": False}, {"global_weight": 1}], ids=str
+)
 def test_lewels_switches(switch):
     stepper, batch = stepper_and_batch("lewel-b", **{f"method.{key}": value for key, value in switch.items()})
     stepper(batch, 0)
@@ -241,7 +288,10 @@ def test_colourisation_sees_only_lightness_and_targets_the_right_bins():
     from kornia.color import lab_to_rgb
 
     method = stepper_and_batch("colourisation")[0].method
-    front, lab = method.backbone.front, torch.tensor([[60.0, 0, 0], [60, 30, -20]])[..., None, None].expand(2, 3, 32, 32)
+    front, lab = (
+        method.backbone.front,
+        torch.tensor([[60.0, 0, 0], [60, 30, -20]])[..., None, None].expand(2, 3, 32, 32),
+    )
     views = (lab_to_rgb(lab) - front.mean) / front.std
     assert_close(front(views), torch.full_like(views, 0.4), atol=1e-3, rtol=0)
     nearest, weights = method.targets(views)
@@ -255,7 +305,9 @@ def test_inpainting_cannot_see_what_it_hides(mask):
     hidden, _, patch = stepper.method.masks(batch)
     views = batch.stacks[0]
     assert 0.19 <= hidden.float().mean() <= 0.3
-    assert torch.equal(stepper.method.paint(views, hidden, patch), stepper.method.paint(views + 5 * hidden, hidden, patch))
+    assert torch.equal(
+        stepper.method.paint(views, hidden, patch), stepper.method.paint(views + 5 * hidden, hidden, patch)
+    )
 
 
 def test_novel_categories_never_sees_withheld_labels(folder, tmp_path):
@@ -264,10 +316,21 @@ def test_novel_categories_never_sees_withheld_labels(folder, tmp_path):
     (data / "unlabelled").mkdir()
     for name in ("class2", "class3"):
         (data / name).rename(data / "unlabelled" / name)
-    runs = [train("novel-categories", each, tmp_path / name, steps=4) for name, each in (("withheld", folder), ("unknown", data))]
-    assert_identical(*({name: value for name, value in final_state(run).items() if name.startswith("method/")} for run in runs))
+    runs = [
+        train("novel-categories", each, tmp_path / name, steps=4)
+        for name, each in (("withheld", folder), ("unknown", data))
+    ]
+    assert_identical(
+        *(
+            {name: value for name, value in final_state(run).items() if name.startswith("method/")}
+            for run in runs
+        )
+    )
     assert len((runs[1] / "clusters.csv").read_text().splitlines()) == 1 + 32
-    assert "cluster_acc" in (runs[0] / "run.json").read_text() and "cluster_acc" not in (runs[1] / "run.json").read_text()
+    assert (
+        "cluster_acc" in (runs[0] / "run.json").read_text()
+        and "cluster_acc" not in (runs[1] / "run.json").read_text()
+    )
 
 
 def test_neighbour_pairs_follow_symmetric_sne_among_the_unlabelled():
@@ -275,22 +338,33 @@ def test_neighbour_pairs_follow_symmetric_sne_among_the_unlabelled():
     vectors = F.normalize(features[members])
     chances = (-torch.cdist(vectors, vectors).square() / 0.5).exp().fill_diagonal_(0)
     chances /= chances.sum(1, keepdim=True)
-    assert torch.equal(neighbour_pairs(features, members, 0.5, 2)[members][:, members], ((chances + chances.T) / 2 > 2 / 7).fill_diagonal_(True))
+    assert torch.equal(
+        neighbour_pairs(features, members, 0.5, 2)[members][:, members],
+        ((chances + chances.T) / 2 > 2 / 7).fill_diagonal_(True),
+    )
 
 
 def test_barlow_twins_and_vicreg_match_lightly():
     from lightly.loss import BarlowTwinsLoss, VICRegLoss
 
     views = [(0.8 * torch.randn(24, 10, dtype=torch.float64)).requires_grad_() for _ in range(2)]
-    for ours, theirs in ((barlow_twins_loss(*views, 0.005), BarlowTwinsLoss()(*views)), (vicreg_loss(*views, 25, 25, 1), VICRegLoss()(*views))):
+    for ours, theirs in (
+        (barlow_twins_loss(*views, 0.005), BarlowTwinsLoss()(*views)),
+        (vicreg_loss(*views, 25, 25, 1), VICRegLoss()(*views)),
+    ):
         assert_close((ours, torch.autograd.grad(ours, views)), (theirs, torch.autograd.grad(theirs, views)))
 
 
 def test_dino_matches_lightly_as_its_centre_moves():
     from lightly.loss import DINOLoss
 
-    method, peer = stepper_and_batch("dino", **{"method.prototypes": 20})[0].method, DINOLoss(20, teacher_temp=0.04)
+    method, peer = (
+        stepper_and_batch("dino", **{"method.prototypes": 20})[0].method,
+        DINOLoss(20, teacher_temp=0.04),
+    )
     for _ in range(3):
         student, teacher = torch.randn(5, 6, 20, requires_grad=True), 0.1 * torch.randn(2, 6, 20)
         ours, theirs = method.loss(student, teacher), peer(list(teacher), list(student))
-        assert_close((ours, torch.autograd.grad(ours, student)), (theirs, torch.autograd.grad(theirs, student)))
+        assert_close(
+            (ours, torch.autograd.grad(ours, student)), (theirs, torch.autograd.grad(theirs, student))
+        )

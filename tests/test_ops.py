@@ -28,7 +28,9 @@ def small_tiles(monkeypatch):
 def assert_same_with_gradients(ours, plain, inputs, **tolerance):
     assert_close(ours, plain, **tolerance)
     upstream = torch.randn_like(ours)
-    assert_close(torch.autograd.grad(ours, inputs, upstream), torch.autograd.grad(plain, inputs, upstream), **tolerance)
+    assert_close(
+        torch.autograd.grad(ours, inputs, upstream), torch.autograd.grad(plain, inputs, upstream), **tolerance
+    )
 
 
 def log_domain_sinkhorn(scores, epsilon, iterations):
@@ -38,10 +40,16 @@ def log_domain_sinkhorn(scores, epsilon, iterations):
     return plan.exp()
 
 
-@pytest.mark.parametrize(("count", "keys", "width", "own"), [(1, 1, 1, None), (37, 101, 24, None), (37, 101, 130, 33), (20, 20, 300, 0)])
+@pytest.mark.parametrize(
+    ("count", "keys", "width", "own"),
+    [(1, 1, 1, None), (37, 101, 24, None), (37, 101, 130, 33), (20, 20, 300, 0)],
+)
 @pytest.mark.parametrize("scale", [1, 30])
 def test_log_partition(device, small_tiles, count, keys, width, own, scale):
-    inputs = [(scale * torch.randn(rows, width, dtype=torch.float64, device=device)).requires_grad_() for rows in (count, keys)]
+    inputs = [
+        (scale * torch.randn(rows, width, dtype=torch.float64, device=device)).requires_grad_()
+        for rows in (count, keys)
+    ]
     logits = inputs[0] @ inputs[1].T
     if own is not None:
         logits.diagonal(own).fill_(-torch.inf)
@@ -50,8 +58,12 @@ def test_log_partition(device, small_tiles, count, keys, width, own, scale):
 
 def test_batch_infonce(device):
     inputs = queries, keys, hard = [torch.randn(9, 20, device=device, requires_grad=True) for _ in range(3)]
-    plain = F.cross_entropy(F.normalize(queries) @ F.normalize(torch.cat([keys, hard])).T / 0.05, torch.arange(9, device=device))
-    assert_same_with_gradients(ops.batch_infonce(queries, keys, 0.05, hard), plain, inputs, atol=1e-4, rtol=1e-4)
+    plain = F.cross_entropy(
+        F.normalize(queries) @ F.normalize(torch.cat([keys, hard])).T / 0.05, torch.arange(9, device=device)
+    )
+    assert_same_with_gradients(
+        ops.batch_infonce(queries, keys, 0.05, hard), plain, inputs, atol=1e-4, rtol=1e-4
+    )
 
 
 def test_losses_ignore_autocast(device):
@@ -110,14 +122,21 @@ def test_sinkhorn_matches_float64_at_a_sharp_epsilon_under_autocast(device, smal
         scores[7] = -1
     with torch.autocast(device.type, torch.bfloat16):
         codes = ops.sinkhorn(scores.bfloat16(), 0.01, iterations, rows=30)
-    assert_close(codes, log_domain_sinkhorn(scores.bfloat16(), 0.01, iterations)[:30].float(), atol=1e-4, rtol=0)
+    assert_close(
+        codes, log_domain_sinkhorn(scores.bfloat16(), 0.01, iterations)[:30].float(), atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize(("views", "given", "prototypes"), [(2, 2, 5), (5, 2, 1100), (3, 1, 40)])
 def test_swapped_loss(device, small_tiles, views, given, prototypes):
     scores = torch.randn(views, 3, prototypes, dtype=torch.float64, device=device, requires_grad=True)
     codes = torch.randn_like(scores[:given]).softmax(2)
-    terms = [F.cross_entropy(scores[view] / 0.1, codes[other]) for other in range(given) for view in range(views) if view != other]
+    terms = [
+        F.cross_entropy(scores[view] / 0.1, codes[other])
+        for other in range(given)
+        for view in range(views)
+        if view != other
+    ]
     assert_same_with_gradients(ops.swapped_loss(scores, codes, 0.1), torch.stack(terms).mean(), [scores])
 
 
@@ -125,7 +144,9 @@ def test_balanced_labels_in_float32_survive_confident_and_lopsided_logits():
     logits = 3 * torch.randn(600, 6) + torch.tensor([20.0, 0, 0, 0, -10, -20])
     found = ops.balanced_labels(logits, most=5000)
     assert found.converged and (found.labels.bincount() - 100).abs().max() <= 3
-    assert (found.labels == log_domain_sinkhorn(logits.log_softmax(1), 1 / 25, found.iterations).argmax(1)).float().mean() > 0.99
+    assert (
+        found.labels == log_domain_sinkhorn(logits.log_softmax(1), 1 / 25, found.iterations).argmax(1)
+    ).float().mean() > 0.99
     assert not ops.balanced_labels(logits, most=3).converged
 
 
@@ -140,17 +161,35 @@ def test_momentum_update_moves_parameters_and_only_on_request_statistics():
     assert [ops.annealed_momentum(0.9, progress) for progress in (0, 0.5, 1)] == pytest.approx([0.9, 0.95, 1])
 
 
-@pytest.mark.parametrize("options", [{}, {"rate_in_momentum": True}, {"separate_norms": True}, {"separate_norms": True, "clip": True, "trust": 0.5}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"rate_in_momentum": True},
+        {"separate_norms": True},
+        {"separate_norms": True, "clip": True, "trust": 0.5},
+    ],
+    ids=str,
+)
 def test_lars_follows_each_papers_formula(options):
     weights = [nn.Parameter(each.double()) for each in (torch.randn(4, 3), torch.zeros(2, 2), torch.randn(3))]
     expected, velocities = copy.deepcopy([each.data for each in weights]), [0, 0, 0]
-    optimiser = ops.LARS([{"params": weights[:2]}, {"params": weights[2:], "adapt": False, "weight_decay": 0}], 1, weight_decay=0.1, **options)
+    optimiser = ops.LARS(
+        [{"params": weights[:2]}, {"params": weights[2:], "adapt": False, "weight_decay": 0}],
+        1,
+        weight_decay=0.1,
+        **options,
+    )
     for rate in (0.5, 0.2, 0.3):
         for at, weight in enumerate(expected):
             weights[at].grad = (gradient := torch.randn_like(weight)).clone()
             direction = gradient + 0.1 * weight * (at < 2)
             if at < 2 and weight.any():
-                divisor = gradient.norm() + 0.1 * weight.norm() + 1e-8 if options.get("separate_norms") else direction.norm()
+                divisor = (
+                    gradient.norm() + 0.1 * weight.norm() + 1e-8
+                    if options.get("separate_norms")
+                    else direction.norm()
+                )
                 ratio = options.get("trust", 0.001) * weight.norm() / divisor
                 direction *= min(ratio / rate, 1) if options.get("clip") else ratio
             inside = rate if options.get("rate_in_momentum") else 1
@@ -165,8 +204,13 @@ def test_lars_follows_each_papers_formula(options):
 def test_kmeans_takes_the_same_steps_as_scikit_learn(small_tiles):
     points = torch.randn(700, 5, dtype=torch.float64)
     start = ops.kmeans(points, 70, 0, torch.Generator().manual_seed(1)).centres
-    ours, theirs = ops.kmeans(points, 70, 5, torch.Generator().manual_seed(1)), KMeans(70, init=start.numpy(), max_iter=5, tol=0).fit(points.numpy())
-    assert ours.labels.tolist() == theirs.labels_.tolist() and ours.inertia.item() == pytest.approx(theirs.inertia_)
+    ours, theirs = (
+        ops.kmeans(points, 70, 5, torch.Generator().manual_seed(1)),
+        KMeans(70, init=start.numpy(), max_iter=5, tol=0).fit(points.numpy()),
+    )
+    assert ours.labels.tolist() == theirs.labels_.tolist() and ours.inertia.item() == pytest.approx(
+        theirs.inertia_
+    )
 
 
 @pytest.mark.parametrize("spherical", [False, True])
@@ -195,6 +239,11 @@ def test_whitening_evens_out_the_leading_directions():
 def test_every_triton_kernel_compiles_for_ampere_and_hopper():
     pytest.importorskip("triton")
     variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run([sys.executable, Path(__file__).with_name("compile_kernels.py")], env=variables, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("compile_kernels.py")],
+        env=variables,
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.split() == ["sm_80", "sm_90"]

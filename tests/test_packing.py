@@ -15,7 +15,10 @@ from viewmill.pipelines.sources import open_source
 
 
 def contents(source):
-    return [(source.name(image), source.classes[source.labels[image]], source.read(image)) for image in range(len(source))]
+    return [
+        (source.name(image), source.classes[source.labels[image]], source.read(image))
+        for image in range(len(source))
+    ]
 
 
 def pixels(source, image=0):
@@ -27,7 +30,10 @@ def test_a_pack_keeps_bytes_names_and_labels_and_trains_as_its_folder_does(folde
     assert "64 images" in run_command(capsys, "pack", folder, tmp_path / name)
     assert contents(open_source(tmp_path / name)) == contents(open_source(folder))
     assert [path.name for path in tmp_path.iterdir()] == [name]
-    losses = [[row["loss"] for row in metrics(train("simclr", data, tmp_path / run, steps=2))] for run, data in (("a", folder), ("b", tmp_path / name))]
+    losses = [
+        [row["loss"] for row in metrics(train("simclr", data, tmp_path / run, steps=2))]
+        for run, data in (("a", folder), ("b", tmp_path / name))
+    ]
     assert losses[0] == losses[1]
 
 
@@ -38,20 +44,30 @@ def test_pictures_shrink_to_the_short_side_and_never_grow(tmp_path, capsys, name
     picture(1, 30, 20).save(tmp_path / "small.png")
     run_command(capsys, "pack", tmp_path, tmp_path / name, "--short-side", 100, *options)
     source = open_source(tmp_path / name)
-    assert np.abs(pixels(source) - np.asarray(picture(0, 300, 200).resize((100, 150), Image.Resampling.BILINEAR), int)).mean() < tolerance
+    assert (
+        np.abs(
+            pixels(source)
+            - np.asarray(picture(0, 300, 200).resize((100, 150), Image.Resampling.BILINEAR), int)
+        ).mean()
+        < tolerance
+    )
     assert pixels(source, 1).shape == (30, 20, 3)
 
 
 def test_deep_pictures_are_never_made_jpegs(tmp_path, capsys):
     tifffile.imwrite(tmp_path / "bands.tif", np.tile(np.arange(1000, 1013, dtype=np.uint16), (40, 40, 1)))
     run_command(capsys, "pack", tmp_path, tmp_path / "data.pack", "--short-side", 20)
-    assert np.array_equal(pixels(open_source(tmp_path / "data.pack")), np.tile(np.arange(1000, 1013), (20, 20, 1)))
+    assert np.array_equal(
+        pixels(open_source(tmp_path / "data.pack")), np.tile(np.arange(1000, 1013), (20, 20, 1))
+    )
     assert "16-bit 13-band" in refusal("pack", tmp_path, tmp_path / "data.beton")
 
 
 def test_shards_are_packed_and_not_trained_on(folder, tmp_path, capsys):
     archive = shutil.make_archive(tmp_path / "set", "tar", folder)
-    assert "viewmill pack" in refusal("train", "--recipe", "simclr-tiny", "--data", archive, "--out", tmp_path / "run", "--batch-size", 8)
+    assert "viewmill pack" in refusal(
+        "train", "--recipe", "simclr-tiny", "--data", archive, "--out", tmp_path / "run", "--batch-size", 8
+    )
     run_command(capsys, "pack", archive, tmp_path / "data.pack")
     assert contents(open_source(tmp_path / "data.pack")) == contents(open_source(folder))
 
@@ -61,7 +77,10 @@ def test_the_estimate_comes_first_and_bad_files_are_named(folder, tmp_path, caps
     (data / "class0/half.jpg").write_bytes((data / "class0/0.jpg").read_bytes()[:800])
     assert pack(open_source(data), tmp_path / "data.pack", Conversion(raw=True)) == 64
     estimate, bad = capsys.readouterr().err.splitlines()
-    assert f"about {(tmp_path / 'data.pack').stat().st_size / 1e6:.1f} MB" in estimate and "class0/half.jpg" in bad
+    assert (
+        f"about {(tmp_path / 'data.pack').stat().st_size / 1e6:.1f} MB" in estimate
+        and "class0/half.jpg" in bad
+    )
     assert "exists already" in refusal("pack", data, tmp_path / "data.pack")
 
 
@@ -90,7 +109,11 @@ def test_an_interrupted_job_continues_to_the_same_file(folder, tmp_path, monkeyp
 def test_damage_anywhere_is_refused_by_name(folder, tmp_path):
     pack(open_source(folder), path := tmp_path / "data.pack", Conversion())
     whole, generator = path.read_bytes(), np.random.default_rng(0)
-    places = [*range(48), *generator.integers(48, len(whole), 20), *(len(whole) - generator.integers(1, 2500, 20))]
+    places = [
+        *range(48),
+        *generator.integers(48, len(whole), 20),
+        *(len(whole) - generator.integers(1, 2500, 20)),
+    ]
     flipped = [whole[:at] + bytes([whole[at] ^ 0x10]) + whole[at + 1 :] for at in places]
     for damaged in (*flipped, whole[:-1], whole[:20], b"", whole + b"x"):
         path.write_bytes(damaged)

@@ -8,10 +8,10 @@ import time
 import numpy as np
 import psutil
 import pytest
+from ranks_job import CASES
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from ranks_job import CASES
 from support import ROOT, assert_identical, final_state, finish, free_port, launch, metrics, refusal
 from viewmill.engine.checkpoints import saved_steps
 from viewmill.engine.cli import main
@@ -27,7 +27,9 @@ def launches(folder, tmp_path_factory):
     return outs
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case != "lewel-b averaged norm"])  # its norms are per device
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case != "lewel-b averaged norm"]
+)  # its norms are per device
 def test_two_ranks_of_8_equal_one_of_16(launches, case):
     one, two = (out / case for out in launches)
     assert_close(*(load_file(run / "seen.safetensors") for run in (one, two)), atol=1e-8, rtol=1e-6)
@@ -37,7 +39,12 @@ def test_two_ranks_of_8_equal_one_of_16(launches, case):
 
 
 def test_reference_sinkhorn_over_two_ranks(launches):
-    np.testing.assert_allclose(np.load(launches[1] / "codes.npy"), np.load(ROOT / "tests/reference/swav_sinkhorn.npz")["codes"], rtol=1e-9, atol=1e-11)
+    np.testing.assert_allclose(
+        np.load(launches[1] / "codes.npy"),
+        np.load(ROOT / "tests/reference/swav_sinkhorn.npz")["codes"],
+        rtol=1e-9,
+        atol=1e-11,
+    )
 
 
 def test_gradient_caching_runs_with_synchronised_norms(launches):
@@ -45,8 +52,31 @@ def test_gradient_caching_runs_with_synchronised_norms(launches):
 
 
 def command(data, out, steps=60):
-    settings = "--batch-size", 16, "--precision", "fp64", "--threads", 1, "--monitor.evaluations", 0, "--monitor.every", 1
-    return "--recipe", "moco-v2-tiny", "--data", data, "--out", out, "--steps", steps, "--optimiser.name", "sgd", *settings
+    settings = (
+        "--batch-size",
+        16,
+        "--precision",
+        "fp64",
+        "--threads",
+        1,
+        "--monitor.evaluations",
+        0,
+        "--monitor.every",
+        1,
+    )
+    return (
+        "--recipe",
+        "moco-v2-tiny",
+        "--data",
+        data,
+        "--out",
+        out,
+        "--steps",
+        steps,
+        "--optimiser.name",
+        "sgd",
+        *settings,
+    )
 
 
 def workers_once_training(process, run):
@@ -64,7 +94,9 @@ def test_sigterm_to_one_rank_saves_and_one_process_continues(folder, tmp_path):
     assert 3 <= metrics(broken)[-1]["step"] == int(saved_steps(broken)[-1].stem[5:]) < 60
     for run in (broken, straight := tmp_path / "straight"):
         main(["train", *map(str, command(folder, run))])
-    assert [(row["step"], row["lr"]) for row in metrics(broken)] == [(row["step"], row["lr"]) for row in metrics(straight)]
+    assert [(row["step"], row["lr"]) for row in metrics(broken)] == [
+        (row["step"], row["lr"]) for row in metrics(straight)
+    ]
     assert_close(final_state(broken), final_state(straight), atol=1e-5, rtol=1e-5)
 
 
@@ -78,7 +110,16 @@ def test_a_dead_rank_ends_two_machines_and_the_same_commands_resume(folder, tmp_
 
     def machines():
         port = free_port()
-        return [launch(TRAIN, *command(data, run), *options, port=port, launcher=("--num_machines", 2, "--machine_rank", machine)) for machine in (0, 1)]
+        return [
+            launch(
+                TRAIN,
+                *command(data, run),
+                *options,
+                port=port,
+                launcher=("--num_machines", 2, "--machine_rank", machine),
+            )
+            for machine in (0, 1)
+        ]
 
     first, second = machines()
     workers_once_training(first, run)
@@ -101,7 +142,10 @@ def test_workers_hold_the_folder_and_end_with_a_killed_launcher(folder, tmp_path
 
 
 def test_sigkill_while_saving_leaves_a_run_that_resumes_exactly(folder, tmp_path):
-    arguments = [(*command(folder, tmp_path / name, steps=30), "--checkpoint.steps", 1) for name in ("killed", "straight")]
+    arguments = [
+        (*command(folder, tmp_path / name, steps=30), "--checkpoint.steps", 1)
+        for name in ("killed", "straight")
+    ]
     process = launch(TRAIN, *arguments[0], ranks=1)
     (worker,) = workers_once_training(process, tmp_path / "killed")
     while all(name.endswith(".safetensors") for name in os.listdir(tmp_path / "killed/checkpoints")):  # noqa: PTH208
@@ -114,5 +158,7 @@ def test_sigkill_while_saving_leaves_a_run_that_resumes_exactly(folder, tmp_path
 
 
 def test_unsynchronised_copies_are_refused(folder, tmp_path):
-    assert "they are not connected" in finish(launch(TRAIN, *command(folder, tmp_path / "run"), environment={}), succeeds=False)
+    assert "they are not connected" in finish(
+        launch(TRAIN, *command(folder, tmp_path / "run"), environment={}), succeeds=False
+    )
     assert not (tmp_path / "run").exists()

@@ -21,11 +21,18 @@ from viewmill.models.norms import GroupedBatchNorm
 def load(name, device=CPU):
     """Inputs that have a reference gradient come ready to collect one."""
     with np.load(Path(__file__).with_name("reference") / f"{name}.npz") as file:
-        return {key: file[key].item() if file[key].ndim == 0 else torch.tensor(file[key], device=device, requires_grad=f"grad_{key}" in file) for key in file}
+        return {
+            key: file[key].item()
+            if file[key].ndim == 0
+            else torch.tensor(file[key], device=device, requires_grad=f"grad_{key}" in file)
+            for key in file
+        }
 
 
 def agree(ours, theirs):
-    torch.testing.assert_close(ours.detach().cpu(), torch.as_tensor(theirs, dtype=ours.dtype).cpu(), rtol=1e-9, atol=1e-11)
+    torch.testing.assert_close(
+        ours.detach().cpu(), torch.as_tensor(theirs, dtype=ours.dtype).cpu(), rtol=1e-9, atol=1e-11
+    )
 
 
 def check_loss(loss, case, *inputs):
@@ -50,7 +57,10 @@ def test_reference_moco_infonce(device):
     case = load("moco_infonce", device)
     queue = ops.Queue(*case["queue"].shape)
     queue.slots, queue.pushed = case["queue"].clone(), len(case["queue"]) + case["queue_ptr"]
-    agree(ops.log_partition(ops.unit(case["q"]) / case["temperature"], queue.keys), case["logits"][:, 1:].logsumexp(1))
+    agree(
+        ops.log_partition(ops.unit(case["q"]) / case["temperature"], queue.keys),
+        case["logits"][:, 1:].logsumexp(1),
+    )
     loss = ops.queue_infonce(case["q"], case["k"], queue.keys, case["temperature"])
     queue.push(ops.unit(case["k"]))  # before backward, which must not notice
     check_loss(loss, case, "q")
@@ -61,9 +71,14 @@ def test_reference_moco_infonce(device):
 def test_reference_moco_split_bn():
     case = load("moco_split_bn")
     plain = nn.BatchNorm2d(len(case["weight"]), case["eps"], case["momentum"]).double()
-    plain.load_state_dict({name: case[name] for name in ("weight", "bias", "running_mean", "running_var")}, strict=False)
+    plain.load_state_dict(
+        {name: case[name] for name in ("weight", "bias", "running_mean", "running_var")}, strict=False
+    )
     # The authors put sample i in group i mod G. Our groups are runs of neighbours.
-    layer, by_group = GroupedBatchNorm(plain, case["groups"]), (torch.arange(len(case["x"])) % case["groups"]).argsort(stable=True)
+    layer, by_group = (
+        GroupedBatchNorm(plain, case["groups"]),
+        (torch.arange(len(case["x"])) % case["groups"]).argsort(stable=True),
+    )
     output = layer(case["x"][by_group])
     agree(output, case["y"][by_group])
     output.backward(case["upstream"][by_group])
@@ -89,7 +104,9 @@ def test_reference_swav_loss(device, name):
     case = load(name, device)
     (views, images, width), stored = case["z"].shape, case.get("queue", [])
     settings = {key: case[key] for key in ("temperature", "epsilon", "iterations")}
-    config = SwAV.Config(**settings, width=width, global_views=case["n_global"], queue=len(stored[0]) if len(stored) else 0)
+    config = SwAV.Config(
+        **settings, width=width, global_views=case["n_global"], queue=len(stored[0]) if len(stored) else 0
+    )
     method = SwAV(config, backbone_of_width(4), Setup(10_000, images, 10, (views,))).to(device, torch.float64)
     method.prototypes, method.queueing = nn.Parameter(case["prototypes"].detach()), len(stored) > 0
     for queue, keys in zip(method.queues, stored, strict=True):
@@ -126,10 +143,20 @@ def test_reference_lewel_align():
 def test_reference_lewel_b_loss():
     case = load("lewel_b_loss")
     width, hidden = case["online_g_w2"].shape
-    config = LewelB.Config(width=width, hidden=hidden, **{key: case[key] for key in ("groups", "scale", "global_weight")})
+    config = LewelB.Config(
+        width=width, hidden=hidden, **{key: case[key] for key in ("groups", "scale", "global_weight")}
+    )
     method = LewelB(config, backbone_of_width(case["features"].shape[2]), Setup(100, 6, 10)).double()
-    networks = {"online_g": method.head.whole, "online_a": method.head.aligned, "pred_g": method.whole_predictor}
-    networks |= {"target_g": method.target.head.whole, "target_a": method.target.head.aligned, "pred_a": method.aligned_predictor}
+    networks = {
+        "online_g": method.head.whole,
+        "online_a": method.head.aligned,
+        "pred_g": method.whole_predictor,
+    }
+    networks |= {
+        "target_g": method.target.head.whole,
+        "target_a": method.target.head.aligned,
+        "pred_a": method.aligned_predictor,
+    }
     for name, network in networks.items():
         network[1].eps = case["bn_eps"]
         for parameter, part in zip(network.parameters(), ("w1", "gamma", "beta", "w2"), strict=True):
@@ -138,5 +165,7 @@ def test_reference_lewel_b_loss():
     projections = [method.online(view) for view in case["features"]]
     agree(torch.stack(projections)[:, :, 0], case["z_global"])
     agree(torch.stack(projections)[:, :, 1:], case["z_aligned"])
-    check_loss(method.loss(projections, [method.target(view) for view in case["target_features"]]), case, "features")
+    check_loss(
+        method.loss(projections, [method.target(view) for view in case["target_features"]]), case, "features"
+    )
     agree(method.head.whole[0].weight.grad, case["grad_online_g_w1"])

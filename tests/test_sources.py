@@ -22,7 +22,10 @@ def make(root, *names):
 
 
 def labelled(source):
-    return {source.name(image): source.classes[label] if label >= 0 else None for image, label in enumerate(source.labels)}
+    return {
+        source.name(image): source.classes[label] if label >= 0 else None
+        for image, label in enumerate(source.labels)
+    }
 
 
 def write_tar(path, files, mode="w"):
@@ -46,7 +49,13 @@ def test_an_ordinary_folder(tmp_path):
     (root / "linked").symlink_to(make(tmp_path / "elsewhere", "d.jpg"))
     (root / "dog/loop").symlink_to(root)
     (root / "dog/above").symlink_to(tmp_path)
-    expected = {"猫/a.JPG": "猫", "dog/2019/b.Jpeg": "dog", "loose.png": None, "unlabelled/c.jpg": None, "linked/d.jpg": "linked"}
+    expected = {
+        "猫/a.JPG": "猫",
+        "dog/2019/b.Jpeg": "dog",
+        "loose.png": None,
+        "unlabelled/c.jpg": None,
+        "linked/d.jpg": "linked",
+    }
     assert labelled(open_source(root)) == expected
 
 
@@ -62,7 +71,11 @@ def test_an_ordinary_folder(tmp_path):
 )
 def test_lists_as_people_save_them(tmp_path, text):
     (make(tmp_path, "x/a 1.jpg", "b.jpg", "c.jpg") / "list.csv").write_text(text, newline="")
-    assert labelled(open_source(tmp_path / "list.csv")) == {"x/a 1.jpg": "cat", "b.jpg": "dog", "c.jpg": "cat"}
+    assert labelled(open_source(tmp_path / "list.csv")) == {
+        "x/a 1.jpg": "cat",
+        "b.jpg": "dog",
+        "c.jpg": "cat",
+    }
 
 
 def test_a_plain_list_keeps_commas_and_spaces_in_names(tmp_path):
@@ -88,25 +101,45 @@ def test_a_wrong_list_gets_its_cause(tmp_path, text, cause):
 
 def test_tar_files_and_webdataset_shards(tmp_path):
     first, second = encoded(picture(0)), encoded(picture(1), "PNG")
-    plain = open_source(write_tar(tmp_path / "set.tar.gz", {"./set/cat/a.jpg": first, "./set/dog/b.png": second, "./set/dog/._b.png": b"x"}, "w:gz"))
+    plain = open_source(
+        write_tar(
+            tmp_path / "set.tar.gz",
+            {"./set/cat/a.jpg": first, "./set/dog/b.png": second, "./set/dog/._b.png": b"x"},
+            "w:gz",
+        )
+    )
     assert labelled(plain) == {"set/cat/a.jpg": "cat", "set/dog/b.png": "dog"} and plain.read(1) == second
 
     (tmp_path / "shards").mkdir()
     write_tar(tmp_path / "shards/0.tar", {"000.cls": b"7\n", "000.jpg": first})
     write_tar(tmp_path / "shards/1.tar", {"000.jpg": second, "000.json": b'{"label": 3}'})
     shards = open_source(tmp_path / "shards")
-    assert labelled(shards) == {"0.tar/000.jpg": "7", "1.tar/000.jpg": "3"} and [shards.read(0), shards.read(1)] == [first, second]
+    assert labelled(shards) == {"0.tar/000.jpg": "7", "1.tar/000.jpg": "3"} and [
+        shards.read(0),
+        shards.read(1),
+    ] == [first, second]
 
 
 def test_parquet_as_hugging_face_stores_it(tmp_path):
     files = [encoded(picture(number)) for number in range(5)]
     features = {"img": {"_type": "Image"}, "label": {"names": ["zebra", "ant"], "_type": "ClassLabel"}}
-    table = pyarrow.table({"img": [{"bytes": data, "path": f"{at}.jpg" if at else None} for at, data in enumerate(files)], "label": [0, 1, 1, -1, 0]})
+    table = pyarrow.table(
+        {
+            "img": [{"bytes": data, "path": f"{at}.jpg" if at else None} for at, data in enumerate(files)],
+            "label": [0, 1, 1, -1, 0],
+        }
+    )
     table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
     pyarrow.parquet.write_table(table[:3], tmp_path / "a.parquet", row_group_size=2)
     pyarrow.parquet.write_table(table[3:], tmp_path / "b.parquet")
     source = open_source(tmp_path)
-    assert labelled(source) == {"a.parquet/0": "zebra", "1.jpg": "ant", "2.jpg": "ant", "3.jpg": None, "4.jpg": "zebra"}
+    assert labelled(source) == {
+        "a.parquet/0": "zebra",
+        "1.jpg": "ant",
+        "2.jpg": "ant",
+        "3.jpg": None,
+        "4.jpg": "zebra",
+    }
     assert [source.read(image) for image in range(5)] == files
 
 
@@ -125,9 +158,15 @@ def test_scan_counts_everything(folder, tmp_path, capsys):
 
 
 def test_scan_gives_each_bands_statistics(tmp_path, capsys):
-    values = np.random.default_rng(0).normal(np.arange(1, 6) * 500, np.arange(1, 6) * 20, (4, 32, 32, 5)).astype(np.uint16)
+    values = (
+        np.random.default_rng(0)
+        .normal(np.arange(1, 6) * 500, np.arange(1, 6) * 20, (4, 32, 32, 5))
+        .astype(np.uint16)
+    )
     for number, image in enumerate(values):
         tifffile.imwrite(tmp_path / f"{number}.tif", image, photometric="minisblack", planarconfig="contig")
     found = run_command(capsys, "scan", tmp_path, "--json")
     assert (found["channels"], found["bits"]) == (5, 16)
-    assert found["mean"] == pytest.approx(values.mean((0, 1, 2)) / 65535) and found["std"] == pytest.approx(values.std((0, 1, 2)) / 65535)
+    assert found["mean"] == pytest.approx(values.mean((0, 1, 2)) / 65535) and found["std"] == pytest.approx(
+        values.std((0, 1, 2)) / 65535
+    )

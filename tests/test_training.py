@@ -45,22 +45,43 @@ def unfinished(folder, tmp_path):
 
 @pytest.mark.kernels
 def test_a_run_learns_and_fills_its_folder(folder, tmp_path, capsys):
-    run_command(capsys, *train_words(folder, tmp_path, "--epochs", 10, "--val", folder, "--checkpoint.steps=5", "--compile", "false"))
+    run_command(
+        capsys,
+        *train_words(
+            folder, tmp_path, "--epochs", 10, "--val", folder, "--checkpoint.steps=5", "--compile", "false"
+        ),
+    )
     rows, record = metrics(tmp_path), json.loads((tmp_path / "run.json").read_text())
     assert np.mean([row["loss"] for row in rows[-5:]]) < np.mean([row["loss"] for row in rows[:5]]) - 0.3
-    assert rows[-1]["online_probe"] > 40 and record["scores"]["knn_top1"] > 90 and record["loader"].startswith("native, resident")
-    assert [row["step"] for row in rows if "knn_top1" in row] == [10, 20, 30] and not [row for row in rows if "alarm" in row]
-    assert [path.name for path in saved_steps(tmp_path)] == ["step-000000035.safetensors", "step-000000040.safetensors"]
-    assert load_config(tmp_path / "config.yaml")[0].model_dump(mode="json") == yaml.safe_load((tmp_path / "config.yaml").read_text())
+    assert (
+        rows[-1]["online_probe"] > 40
+        and record["scores"]["knn_top1"] > 90
+        and record["loader"].startswith("native, resident")
+    )
+    assert [row["step"] for row in rows if "knn_top1" in row] == [10, 20, 30] and not [
+        row for row in rows if "alarm" in row
+    ]
+    assert [path.name for path in saved_steps(tmp_path)] == [
+        "step-000000035.safetensors",
+        "step-000000040.safetensors",
+    ]
+    assert load_config(tmp_path / "config.yaml")[0].model_dump(mode="json") == yaml.safe_load(
+        (tmp_path / "config.yaml").read_text()
+    )
     tags = EventAccumulator(str(tmp_path)).Reload().Tags()
-    assert {"loss", "spread", "effective_rank", "knn_top1", "online_probe"} <= set(tags["scalars"]) and tags["images"] == ["views"]
+    assert {"loss", "spread", "effective_rank", "knn_top1", "online_probe"} <= set(tags["scalars"]) and tags[
+        "images"
+    ] == ["views"]
     assert (tmp_path / "projector_config.pbtxt").exists()
 
 
 def test_the_progress_line_and_a_flat_folder(folder, tmp_path, capsys):
     run = api.train("simclr-tiny", folder / "class0", tmp_path, steps=2, batch_size=8, compile=False)
     said = capsys.readouterr().err
-    assert all(words in said for words in ("images/s", "waiting for data", " left")) and "online_probe" not in metrics(run)[-1]
+    assert (
+        all(words in said for words in ("images/s", "waiting for data", " left"))
+        and "online_probe" not in metrics(run)[-1]
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,9 +111,15 @@ def test_mistakes_get_a_short_message_and_leave_no_run(folder, tmp_path, words, 
 
 
 def test_a_recipe_file_builds_on_another(tmp_path, capsys):
-    (tmp_path / "mine.yaml").write_text("base: swav-tiny\noptimiser.lr: 1e-2\nviews: {local: null, both: {size: 48}}\n")
+    (tmp_path / "mine.yaml").write_text(
+        "base: swav-tiny\noptimiser.lr: 1e-2\nviews: {local: null, both: {size: 48}}\n"
+    )
     shown = yaml.safe_load(run_command(capsys, "recipes", tmp_path / "mine.yaml"))
-    assert shown["optimiser"]["lr"] == 0.01 and list(shown["views"]) == ["both"] and shown["views"]["both"]["count"] == 2
+    assert (
+        shown["optimiser"]["lr"] == 0.01
+        and list(shown["views"]) == ["both"]
+        and shown["views"]["both"]["count"] == 2
+    )
     assert "simclr-imagenet" in run_command(capsys, "recipes").split()
 
 
@@ -111,8 +138,20 @@ def test_rates_follow_the_batch_size_and_the_papers_schedules():
 @pytest.mark.kernels
 @pytest.mark.parametrize("backbone", ["resnet18-cifar", "timm:resnet18", "test_vit", "test_convnext"])
 def test_backbones_take_two_resolutions(folder, tmp_path, backbone):
-    run = train("swav", folder, tmp_path, steps=2, backbone=backbone, batch_size=4, precision="bf16", **{"views.local.size": 32, "views.both.size": 40})
-    assert metrics(run)[-1]["skipped"] == 0 and api.embed(run, folder / "class0").embeddings.shape == (16, api.load_backbone(run).width)
+    run = train(
+        "swav",
+        folder,
+        tmp_path,
+        steps=2,
+        backbone=backbone,
+        batch_size=4,
+        precision="bf16",
+        **{"views.local.size": 32, "views.both.size": 40},
+    )
+    assert metrics(run)[-1]["skipped"] == 0 and api.embed(run, folder / "class0").embeddings.shape == (
+        16,
+        api.load_backbone(run).width,
+    )
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -125,7 +164,11 @@ def test_the_compiled_mixed_precision_path(folder, tmp_path, precision):
 def test_backbones_compile_to_one_graph_for_each_resolution(folder, tmp_path, monkeypatch):
     graphs, compile_for_real = [], torch.compile
     backend = lambda graph, _: (graphs.append(graph), graph.forward)[1]  # noqa: E731
-    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_for_real(function, backend=backend, fullgraph=True, **options))
+    monkeypatch.setattr(
+        torch,
+        "compile",
+        lambda function, **options: compile_for_real(function, backend=backend, fullgraph=True, **options),
+    )
     train("swav", folder, tmp_path, steps=8, compile=True, **{"monitor.evaluations": 2})
     assert len(graphs) == 2
 
@@ -142,7 +185,10 @@ def test_a_finished_run_is_never_overwritten(folder, tmp_path, capsys):
 
 def test_someone_elses_files_are_not_overwritten(folder, tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
-    assert "is not a run" in refusal(*train_words(folder, tmp_path)) and (tmp_path / "config.yaml").read_text() == "mine"
+    assert (
+        "is not a run" in refusal(*train_words(folder, tmp_path))
+        and (tmp_path / "config.yaml").read_text() == "mine"
+    )
 
 
 def test_resuming_names_what_changed_and_allows_data_to_move(folder, unfinished, tmp_path):
@@ -156,7 +202,9 @@ def test_resuming_names_what_changed_and_allows_data_to_move(folder, unfinished,
     with pytest.raises(api.UserError, match="other names, labels or contents"):
         train("simclr", moved, unfinished, steps=6)
     shutil.copy(folder / "class1/3.jpg", moved / "class1/3.jpg")
-    assert_identical(final_state(train("simclr", moved, unfinished, steps=6)), final_state(tmp_path / "whole"))
+    assert_identical(
+        final_state(train("simclr", moved, unfinished, steps=6)), final_state(tmp_path / "whole")
+    )
 
 
 def test_a_damaged_checkpoint_falls_back_and_a_newer_one_is_refused(folder, unfinished, tmp_path, capsys):
@@ -165,7 +213,9 @@ def test_a_damaged_checkpoint_falls_back_and_a_newer_one_is_refused(folder, unfi
     with pytest.raises(api.UserError, match="format version 2"):
         train("simclr", folder, unfinished, steps=6)
     latest.write_bytes(latest.read_bytes()[:-2])
-    assert_identical(final_state(train("simclr", folder, unfinished, steps=6)), final_state(tmp_path / "whole"))
+    assert_identical(
+        final_state(train("simclr", folder, unfinished, steps=6)), final_state(tmp_path / "whole")
+    )
     assert "Resuming from step 2." in capsys.readouterr().err
 
 
@@ -179,7 +229,9 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(folder, unfinished, tmp_pat
         patched.setattr(tensor_files, "save_file", fill_disk)
         train("simclr", folder, unfinished, steps=6, checkpoint={"steps": 1, "keep": 1})
     assert before == {path: path.read_bytes() for path in (unfinished / "checkpoints").iterdir()}
-    assert_identical(final_state(train("simclr", folder, unfinished, steps=6)), final_state(tmp_path / "whole"))
+    assert_identical(
+        final_state(train("simclr", folder, unfinished, steps=6)), final_state(tmp_path / "whole")
+    )
 
 
 class Constant(nn.Module):
@@ -197,11 +249,26 @@ def alarms(run):
 
 def test_a_constant_encoder_raises_an_alarm_with_a_remedy(folder, tmp_path, capsys):
     (alarm,) = alarms(train("simclr", folder, tmp_path, steps=30, backbone=Constant()))
-    assert "nearly all the same" in alarm and "guessing" in alarm and "Remedy" in alarm and alarm in capsys.readouterr().err
+    assert (
+        "nearly all the same" in alarm
+        and "guessing" in alarm
+        and "Remedy" in alarm
+        and alarm in capsys.readouterr().err
+    )
 
 
 def test_byol_without_its_predictor_raises_an_alarm_and_with_it_none(folder, tmp_path):
-    runs = [train("byol", folder, tmp_path / str(predictor), steps=100, batch_size=32, **{"method.predictor": predictor}) for predictor in (False, True)]
+    runs = [
+        train(
+            "byol",
+            folder,
+            tmp_path / str(predictor),
+            steps=100,
+            batch_size=32,
+            **{"method.predictor": predictor},
+        )
+        for predictor in (False, True)
+    ]
     assert "method.predictor" in alarms(runs[0])[0] and alarms(runs[1]) == []
 
 
@@ -231,7 +298,9 @@ def test_a_delay_in_a_stage_is_named_as_the_limit(folder, tmp_path, monkeypatch,
     train("simclr", folder, tmp_path / "warm", steps=1, **{"loading.resident": False})
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given: (time.sleep(delay), real(*given))[1])
-    run = train("simclr", folder / "class0", tmp_path / "run", steps=8, batch_size=4, **{"loading.resident": False})
+    run = train(
+        "simclr", folder / "class0", tmp_path / "run", steps=8, batch_size=4, **{"loading.resident": False}
+    )
     assert json.loads((run / "run.json").read_text())["limit"] == stage
     assert Counter(row["limit"] for row in metrics(run)).most_common(1)[0][0] == stage
 
@@ -240,9 +309,13 @@ def test_a_delay_in_a_stage_is_named_as_the_limit(folder, tmp_path, monkeypatch,
 def test_deep_images_train_and_export_with_their_own_statistics(tmp_path, capsys, channels):
     (data := tmp_path / "data").mkdir()
     for number in range(16):
-        tifffile.imwrite(data / f"{number:02}.tif", np.full((channels, 32, 32), 1000 + number, np.uint16).squeeze())
+        tifffile.imwrite(
+            data / f"{number:02}.tif", np.full((channels, 32, 32), 1000 + number, np.uint16).squeeze()
+        )
     run = train("byol", data, tmp_path / "run", steps=2, backbone="resnet18", batch_size=4)
-    assert len(np.unique(api.embed(run, data).embeddings.round(3), axis=0)) == 16  # 1000 and 1001 stay distinct
+    assert (
+        len(np.unique(api.embed(run, data).embeddings.round(3), axis=0)) == 16
+    )  # 1000 and 1001 stay distinct
     run_command(capsys, "export", run, "--to", "torchvision", "--out", tmp_path / "export")
     card = json.loads((tmp_path / "export/model.preprocessing.json").read_text())
     assert np.array(card["mean"]) * card["white"] == pytest.approx([1007.5] * channels)
@@ -269,7 +342,16 @@ def test_your_own_backbone_and_method(folder, tmp_path):
         return nn.Sequential(nn.Conv2d(3, 12, 5, 4), nn.Tanh())
 
     trained = network()
-    run = api.train("simclr-tiny", folder, tmp_path, backbone=trained, method=Agree, method_settings={"temperature": 0.3}, steps=3, **QUICK)
+    run = api.train(
+        "simclr-tiny",
+        folder,
+        tmp_path,
+        backbone=trained,
+        method=Agree,
+        method_settings={"temperature": 0.3},
+        steps=3,
+        **QUICK,
+    )
     assert_identical(api.load_backbone(run, network()).net.state_dict(), trained.cpu().state_dict())
     assert api.embed(run, folder, network()).embeddings.shape == (64, 12)
     with pytest.raises(api.UserError, match="your own network"):
@@ -281,10 +363,29 @@ def test_released_formats_still_open(tmp_path, capsys):
     stored = shutil.copytree(ROOT / "tests/formats/v1", tmp_path / "v1")
     for name in ("data.pack", "data.beton"):
         source = open_source(stored / name)
-        assert (len(source), source.name(7), source.classes, source.labels.tolist()) == (8, "class1/3.jpg", ["class0", "class1"], [0] * 4 + [1] * 4)
+        assert (len(source), source.name(7), source.classes, source.labels.tolist()) == (
+            8,
+            "class1/3.jpg",
+            ["class0", "class1"],
+            [0] * 4 + [1] * 4,
+        )
         assert run_command(capsys, "scan", stored / name, "--json")["images"] == 8
-    run_command(capsys, "train", "--recipe", stored / "run/config.yaml", "--data", stored / "data.pack", "--out", stored / "run")
-    torch.testing.assert_close(load_file(stored / "run/backbone.safetensors"), load_file(stored / "finished.safetensors"), atol=1e-3, rtol=1e-3)
+    run_command(
+        capsys,
+        "train",
+        "--recipe",
+        stored / "run/config.yaml",
+        "--data",
+        stored / "data.pack",
+        "--out",
+        stored / "run",
+    )
+    torch.testing.assert_close(
+        load_file(stored / "run/backbone.safetensors"),
+        load_file(stored / "finished.safetensors"),
+        atol=1e-3,
+        rtol=1e-3,
+    )
 
 
 @pytest.mark.kernels

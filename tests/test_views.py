@@ -15,12 +15,31 @@ from viewmill.pipelines.plan import Order, plan_step
 from viewmill.pipelines.survey import Statistics
 from viewmill.pipelines.views import View, by_resolution
 
-STRONG = {"jitter": {"p": 0.9, "brightness": 0.8, "contrast": 0.8, "saturation": 0.8, "hue": 0.5}, "grey": 0.3, "blur": {"p": 0.5}, "solarise": 0.3}
-ADJUST = {colours.BRIGHTNESS: tv.adjust_brightness, colours.CONTRAST: tv.adjust_contrast, colours.SATURATION: tv.adjust_saturation, colours.HUE: tv.adjust_hue}
+STRONG = {
+    "jitter": {"p": 0.9, "brightness": 0.8, "contrast": 0.8, "saturation": 0.8, "hue": 0.5},
+    "grey": 0.3,
+    "blur": {"p": 0.5},
+    "solarise": 0.3,
+}
+ADJUST = {
+    colours.BRIGHTNESS: tv.adjust_brightness,
+    colours.CONTRAST: tv.adjust_contrast,
+    colours.SATURATION: tv.adjust_saturation,
+    colours.HUE: tv.adjust_hue,
+}
 
 
-def augment(view, crops, rows, device, backend="fused", pixel_format=RGB, dtype=torch.float32, statistics=None):
-    stage = Augment(by_resolution([view])[0], pixel_format, statistics or unscaled(pixel_format).statistics, device, dtype, backend)
+def augment(
+    view, crops, rows, device, backend="fused", pixel_format=RGB, dtype=torch.float32, statistics=None
+):
+    stage = Augment(
+        by_resolution([view])[0],
+        pixel_format,
+        statistics or unscaled(pixel_format).statistics,
+        device,
+        dtype,
+        backend,
+    )
     return stage(crops[None].to(device), rows[None]).cpu()
 
 
@@ -30,13 +49,17 @@ def rows_for(view, count, seed=0, rgb=True):
 
 def noise(count, size, pixel_format=RGB):
     shape = count, size, size, pixel_format.channels
-    return torch.from_numpy(np.random.default_rng(size).integers(0, pixel_format.white + 1, shape, pixel_format.dtype))
+    return torch.from_numpy(
+        np.random.default_rng(size).integers(0, pixel_format.white + 1, shape, pixel_format.dtype)
+    )
 
 
 def with_torchvision(crop, row, taps):
     image = crop.permute(2, 0, 1) / 255
     image = tv.horizontal_flip(image) if row[colours.FLIP] else image
-    for operation, amount in zip(row[colours.OPERATIONS : colours.AMOUNTS], row[colours.AMOUNTS :], strict=True):
+    for operation, amount in zip(
+        row[colours.OPERATIONS : colours.AMOUNTS], row[colours.AMOUNTS :], strict=True
+    ):
         image = ADJUST[operation](image, float(amount)) if operation else image
     image = tv.gaussian_blur(image, taps, float(row[colours.SIGMA])) if row[colours.SIGMA] else image
     return tv.solarize(image, 0.5) if row[colours.SOLARISE] else image
@@ -47,24 +70,35 @@ def test_the_chain_matches_torchvision_and_kornia(device, size, grey_first):
     view = View(size=size, grey_first=grey_first, **STRONG)
     crops, rows = noise(12, size), rows_for(view, 12, size)
     statistics = Statistics((0.5, 0.4, 0.3), (0.9, 1.0, 1.1))
-    expected = torch.stack([with_torchvision(crop, row, min(23, 2 * size - 1)) for crop, row in zip(crops, rows, strict=True)])
+    expected = torch.stack(
+        [with_torchvision(crop, row, min(23, 2 * size - 1)) for crop, row in zip(crops, rows, strict=True)]
+    )
     for backend in ("fused", "kornia"):
         views = augment(view, crops, rows, device, backend, statistics=statistics)
         assert views.is_contiguous(memory_format=torch.channels_last)
-        torch.testing.assert_close(views, tv.normalize(expected, statistics.mean, statistics.std), atol=1e-3, rtol=0)
+        torch.testing.assert_close(
+            views, tv.normalize(expected, statistics.mean, statistics.std), atol=1e-3, rtol=0
+        )
 
 
-@pytest.mark.parametrize("pixel_format", [PixelFormat(1), PixelFormat(1, 16), PixelFormat(3, 16), PixelFormat(13, 16)], ids=str)
+@pytest.mark.parametrize(
+    "pixel_format", [PixelFormat(1), PixelFormat(1, 16), PixelFormat(3, 16), PixelFormat(13, 16)], ids=str
+)
 def test_other_depths_and_bands_match_kornia(device, pixel_format):
     view = View(size=18, **STRONG)
     crops, rows = noise(6, 18, pixel_format), rows_for(view, 6, rgb=pixel_format.channels == 3)
-    fused, portable = (augment(view, crops, rows, device, backend, pixel_format) for backend in ("fused", "kornia"))
+    fused, portable = (
+        augment(view, crops, rows, device, backend, pixel_format) for backend in ("fused", "kornia")
+    )
     torch.testing.assert_close(fused, portable, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("sigma", [0.7, 2.0])
 def test_an_impulse_spreads_by_the_sigma_asked(device, sigma):
-    view, crops = View(size=41, flip=0, blur={"p": 1, "sigma": (sigma, sigma)}), torch.zeros(1, 41, 41, 3, dtype=torch.uint8)
+    view, crops = (
+        View(size=41, flip=0, blur={"p": 1, "sigma": (sigma, sigma)}),
+        torch.zeros(1, 41, 41, 3, dtype=torch.uint8),
+    )
     crops[0, 20, 20] = 255
     blurred = augment(view, crops, rows_for(view, 1), device)[0, 0]
     for profile in (blurred.sum(0), blurred.sum(1)):
@@ -83,12 +117,22 @@ def test_black_white_and_grey_stay_finite_and_neutral(device, backend, dtype):
 
 def test_extra_kornia_steps_reach_their_own_view_before_normalisation(folder):
     erased = View(size=16, kornia={"RandomErasing": {"p": 1.0, "scale": [0.3, 0.3], "value": 1.0}})
-    plain, mixed = (next(open_feed(folder, [View(size=16), second]).batches(Order(64, 8, 0), [0])) for second in (View(size=16), erased))
+    plain, mixed = (
+        next(open_feed(folder, [View(size=16), second]).batches(Order(64, 8, 0), [0]))
+        for second in (View(size=16), erased)
+    )
     torch.testing.assert_close(plain.views[0], mixed.views[0])
     assert ((mixed.views[1] == 1).all(1).flatten(1).float().mean(1) > 0.2).all()
 
 
-@pytest.mark.parametrize(("steps", "cause"), [({"Rotate": {}}, "no class"), ({"RandomRotation": {"angle": 3}}, "angle"), ({"CenterCrop": {"size": 4}}, "size")])
+@pytest.mark.parametrize(
+    ("steps", "cause"),
+    [
+        ({"Rotate": {}}, "no class"),
+        ({"RandomRotation": {"angle": 3}}, "angle"),
+        ({"CenterCrop": {"size": 4}}, "size"),
+    ],
+)
 def test_a_wrong_kornia_step_is_named(folder, steps, cause):
     with pytest.raises(UserError, match=cause):
         open_feed(folder, [View(size=16, kornia=steps)])
@@ -96,7 +140,10 @@ def test_a_wrong_kornia_step_is_named(folder, steps, cause):
 
 @pytest.mark.parametrize("loader", ["native", "resident"])
 def test_views_are_the_same_on_any_threads_and_after_a_restart(folder, loader):
-    views = [View(size=24, count=2, kornia={"RandomRotation": {"degrees": 20}}, **STRONG), View(size=12, count=3, **STRONG)]
+    views = [
+        View(size=24, count=2, kornia={"RandomRotation": {"degrees": 20}}, **STRONG),
+        View(size=12, count=3, **STRONG),
+    ]
     straight = list(open_feed(folder, views, loader, threads=1).batches(Order(64, 16, 5), range(6)))
     restarted = list(open_feed(folder, views, loader, threads=8).batches(Order(64, 16, 5), range(3, 6)))
     assert [stack.shape for stack in straight[0].stacks] == [(32, 3, 24, 24), (48, 3, 12, 12)]

@@ -61,30 +61,80 @@ def test_onnx_takes_any_batch_and_includes_the_front(folder, tmp_path, capsys):
 
 def test_detectron2_gets_its_names_and_every_setting_that_it_would_get_wrong(resnet, tmp_path, capsys):
     run_command(capsys, "export", resnet, "--to", "detectron2", "--out", tmp_path / "r18.pth")
-    model, own = torch.load(tmp_path / "r18.pth", weights_only=True)["model"], load_file(resnet / "backbone.safetensors")
-    pairs = {"stem.conv1.weight": "conv1.weight", "stem.conv1.norm.bias": "bn1.bias", "res2.1.conv2.norm.running_var": "layer1.1.bn2.running_var"}
-    pairs |= {"res3.0.shortcut.weight": "layer2.0.downsample.0.weight", "res5.0.shortcut.norm.weight": "layer4.0.downsample.1.weight"}
+    model, own = (
+        torch.load(tmp_path / "r18.pth", weights_only=True)["model"],
+        load_file(resnet / "backbone.safetensors"),
+    )
+    pairs = {
+        "stem.conv1.weight": "conv1.weight",
+        "stem.conv1.norm.bias": "bn1.bias",
+        "res2.1.conv2.norm.running_var": "layer1.1.bn2.running_var",
+    }
+    pairs |= {
+        "res3.0.shortcut.weight": "layer2.0.downsample.0.weight",
+        "res5.0.shortcut.norm.weight": "layer4.0.downsample.1.weight",
+    }
     assert len(model) == 100 and all(torch.equal(model[theirs], own[ours]) for theirs, ours in pairs.items())
     config = yaml.safe_load((tmp_path / "r18.yaml").read_text())
-    assert config["INPUT"]["FORMAT"] == "RGB" and config["MODEL"]["PIXEL_MEAN"][0] == pytest.approx(255 * 0.4914)
-    assert config["MODEL"]["PIXEL_STD"][2] == pytest.approx(255 * 0.2010) and config["MODEL"]["BACKBONE"] == {"FREEZE_AT": 0}
-    assert config["MODEL"]["RESNETS"] == {"DEPTH": 18, "STRIDE_IN_1X1": False, "NORM": "SyncBN", "RES2_OUT_CHANNELS": 64}
+    assert config["INPUT"]["FORMAT"] == "RGB" and config["MODEL"]["PIXEL_MEAN"][0] == pytest.approx(
+        255 * 0.4914
+    )
+    assert config["MODEL"]["PIXEL_STD"][2] == pytest.approx(255 * 0.2010) and config["MODEL"]["BACKBONE"] == {
+        "FREEZE_AT": 0
+    }
+    assert config["MODEL"]["RESNETS"] == {
+        "DEPTH": 18,
+        "STRIDE_IN_1X1": False,
+        "NORM": "SyncBN",
+        "RES2_OUT_CHANNELS": 64,
+    }
 
 
 def test_a_partial_load_is_an_error(folder, tmp_path):
     state = torchvision.models.resnet18().state_dict()
     save_file(state, tmp_path / "whole.safetensors")
-    save_file({name: value for name, value in state.items() if "layer4" not in name}, tmp_path / "part.safetensors")
-    train("simclr", folder, tmp_path / "a", steps=1, backbone="resnet18", weights=str(tmp_path / "whole.safetensors"))
+    save_file(
+        {name: value for name, value in state.items() if "layer4" not in name}, tmp_path / "part.safetensors"
+    )
+    train(
+        "simclr",
+        folder,
+        tmp_path / "a",
+        steps=1,
+        backbone="resnet18",
+        weights=str(tmp_path / "whole.safetensors"),
+    )
     with pytest.raises(api.UserError, match="missing, such as layer4"):
-        train("simclr", folder, tmp_path / "b", steps=1, backbone="resnet18", weights=str(tmp_path / "part.safetensors"))
+        train(
+            "simclr",
+            folder,
+            tmp_path / "b",
+            steps=1,
+            backbone="resnet18",
+            weights=str(tmp_path / "part.safetensors"),
+        )
     with pytest.raises(api.UserError, match="of another shape"):
-        train("simclr", folder, tmp_path / "c", steps=1, backbone="resnet18-cifar", weights=str(tmp_path / "whole.safetensors"))
+        train(
+            "simclr",
+            folder,
+            tmp_path / "c",
+            steps=1,
+            backbone="resnet18-cifar",
+            weights=str(tmp_path / "whole.safetensors"),
+        )
 
 
 def test_step_0_scores_as_the_source_and_new_heads_warm_up_first(folder, tmp_path, capsys):
     source = train("simclr", folder, tmp_path / "source", steps=3)
-    run = train("byol", folder, tmp_path / "run", steps=10, weights=str(source), checkpoint={"steps": 1, "keep": 10}, **{"monitor.evaluations": 1})
+    run = train(
+        "byol",
+        folder,
+        tmp_path / "run",
+        steps=10,
+        weights=str(source),
+        checkpoint={"steps": 1, "keep": 10},
+        **{"monitor.evaluations": 1},
+    )
     score = run_command(capsys, "eval", "knn", source, "--data", folder, "--json")["top1"]
     assert json.loads((run / "run.json").read_text())["starting_scores"]["knn_top1"] == score
     start, (first, second, third) = api.load_backbone(source).net, saved_steps(run)[:3]
@@ -99,22 +149,39 @@ def test_a_timm_model_gives_timms_features_and_trains(folder, tmp_path, capsys, 
     model = timm.create_model(name).eval()
     timm.models._hub.save_for_hf(model, tmp_path / "model", safe_serialization=True)
     picture(0, 200, 200).save(tmp_path / "image.png")
-    image = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(picture(0, 200, 200))[None]
+    image = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(picture(0, 200, 200))[
+        None
+    ]
     expected = model.forward_head(model.forward_features(image), pre_logits=True).detach()
-    assert torch.cosine_similarity(torch.tensor(api.embed(tmp_path / "model", tmp_path / "image.png").embeddings), expected) > 0.999
+    assert (
+        torch.cosine_similarity(
+            torch.tensor(api.embed(tmp_path / "model", tmp_path / "image.png").embeddings), expected
+        )
+        > 0.999
+    )
     run = train("simclr", folder, tmp_path / "run", steps=2, weights=str(tmp_path / "model"))
     run_command(capsys, "export", run, "--to", "timm", "--out", tmp_path / "export")
-    assert_close(timm.create_model(f"local-dir:{tmp_path / 'export'}", pretrained=True).eval()(IMAGES), api.load_backbone(run)(IMAGES))
+    assert_close(
+        timm.create_model(f"local-dir:{tmp_path / 'export'}", pretrained=True).eval()(IMAGES),
+        api.load_backbone(run)(IMAGES),
+    )
 
 
 def test_a_transformers_model_trains_and_goes_back(folder, tmp_path, capsys):
     transformers = pytest.importorskip("transformers")
-    model = transformers.Dinov2Model(transformers.Dinov2Config(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, patch_size=8)).eval()
+    model = transformers.Dinov2Model(
+        transformers.Dinov2Config(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, patch_size=8)
+    ).eval()
     model.save_pretrained(tmp_path / "model")
-    transformers.BitImageProcessor(size={"shortest_edge": 40}, crop_size=32).save_pretrained(tmp_path / "model")
+    transformers.BitImageProcessor(size={"shortest_edge": 40}, crop_size=32).save_pretrained(
+        tmp_path / "model"
+    )
     backbone = api.load_backbone(tmp_path / "model")
     assert_close(backbone(IMAGES), model(IMAGES).pooler_output)
     assert backbone.maps(IMAGES)[-1].shape == (3, 16, 4, 4) and backbone.preprocessing["crop_share"] == 0.8
     run = train("swav", folder, tmp_path / "run", steps=3, weights=str(tmp_path / "model"))
     run_command(capsys, "export", run, "--to", "transformers", "--out", tmp_path / "export")
-    assert_close(transformers.AutoModel.from_pretrained(tmp_path / "export")(IMAGES).pooler_output, api.load_backbone(run)(IMAGES))
+    assert_close(
+        transformers.AutoModel.from_pretrained(tmp_path / "export")(IMAGES).pooler_output,
+        api.load_backbone(run)(IMAGES),
+    )

@@ -1,5 +1,7 @@
 """The fused operations in Triton. `tiled.py` has the same functions in torch, and documents them."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -215,9 +217,8 @@ class Affinities:
     def column_sums(self, row_scales: Tensor) -> Tensor:
         return self._sums(row_scales, self._count, down=True)
 
-    def rebalance(self, column_scales: Tensor) -> tuple[Tensor, Tensor]:
-        row_scales = self._sums(column_scales, self._count, down=False).reciprocal_()
-        return row_scales, self.column_sums(row_scales)
+    def row_sums(self, column_scales: Tensor) -> Tensor:
+        return self._sums(column_scales, self._count, down=False)
 
     def codes(self, column_scales: Tensor, count: int) -> Tensor:
         out, sums = column_scales.new_empty(count, self._width), self._sums(column_scales, count, down=False)
@@ -255,11 +256,11 @@ def swapped_kernel(
     tl.store(losses + row, tl.sum(entropies, 0))
 
 
-def swapped(scores: Tensor, codes: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def swapped(scores: Tensor, codes: Tensor, temperature: float) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     views, images, width = scores.shape
     losses, gradient = scores.new_empty(views, images), torch.empty_like(scores)
     sharpness = scores.new_full((1,), 1 / temperature)
     swapped_kernel[(views * images,)](
         scores, codes, sharpness, losses, gradient, images, width, len(codes), ROW_BLOCK
     )
-    return losses, gradient
+    return losses.sum(), gradient.mul_

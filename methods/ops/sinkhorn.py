@@ -30,7 +30,7 @@ def sinkhorn(scores: Tensor, epsilon: float = 0.05, iterations: int = 3, rows: i
     affinities = backend_for(scores).Affinities(scores, all_max_(scores.amax(0)), epsilon)
     sums = all_sum_(affinities.column_sums((affinities.row_peaks / epsilon).exp()))
     for _ in range(iterations - 1):
-        sums = all_sum_(affinities.rebalance(sums.amin() / sums)[1])
+        sums = all_sum_(affinities.column_sums(1 / affinities.row_sums(sums.amin() / sums)))
     return affinities.codes(sums.amin() / sums, len(scores) if rows is None else rows)
 
 
@@ -57,12 +57,12 @@ def balanced_labels(
     )
     affinities = backend_for(logits).Affinities(logits, offsets, 1 / sharpness)
     row_scales = (sharpness * (affinities.row_peaks - log_sums)).exp()
-    sums, converged = affinities.column_sums(row_scales), False
+    converged = False
     # Rounding alone moves each of the summed ratios a little, so that very many rows could never meet the tolerance.
     tolerance = max(tolerance, 4 * count * torch.finfo(logits.dtype).eps)
     for iteration in range(most):
-        scales, earlier = count / classes / sums.clamp_min(1 / WIDEST_SCALES), row_scales
-        row_scales, sums = affinities.rebalance(scales)
+        scales = count / classes / affinities.column_sums(row_scales).clamp_min(1 / WIDEST_SCALES)
+        row_scales, earlier = 1 / affinities.row_sums(scales), row_scales
         if iteration % CHECK_EVERY == 0 and (
             converged := bool((earlier / row_scales - 1).abs().sum() <= tolerance)
         ):
@@ -70,7 +70,7 @@ def balanced_labels(
         if scales.amax() > WIDEST_SCALES * scales.amin():
             offsets, scales, affinities = offsets - scales.log() / sharpness, torch.ones_like(scales), None
             affinities = backend_for(logits).Affinities(logits, offsets, 1 / sharpness)
-            row_scales, sums = affinities.rebalance(scales)
+            row_scales = 1 / affinities.row_sums(scales)
     offsets = offsets - scales.log() / sharpness
     labels = torch.cat([(logits[rows] - offsets).argmax(1) for rows in row_tiles(logits)])
     return Assignment(labels, offsets, iteration + 1, converged)

@@ -13,10 +13,10 @@ from .precision import full_precision
 class _Swapped(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, scores: Tensor, codes: Tensor, temperature: float) -> Tensor:
-        losses, ctx.gradient = backend_for(scores).swapped(scores, codes, temperature)
+        total, ctx.gradient = backend_for(scores).swapped(scores, codes, temperature)
         terms = len(codes) * (len(scores) - 1) * scores.shape[1]
         ctx.scale = 1 / (terms * temperature)
-        return losses.sum() / terms
+        return total / terms
 
     @staticmethod
     @once_differentiable
@@ -24,7 +24,7 @@ class _Swapped(torch.autograd.Function):
         if ctx.gradient is None:
             raise RuntimeError("swapped_loss scales its gradient in place, so it allows one backward pass.")
         gradient, ctx.gradient = ctx.gradient, None
-        return gradient.mul_(upstream * ctx.scale), None, None
+        return gradient(upstream * ctx.scale), None, None
 
 
 @full_precision

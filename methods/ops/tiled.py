@@ -1,11 +1,15 @@
-"""The fused operations in torch, a cache-sized tile at a time. `kernels.py` has the same functions in Triton."""
+"""The fused operations in torch. Logits are made a cache-sized tile at a time. `kernels.py` has the same functions in Triton."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from ...buffers import Buffers
+
+LOG2_E = math.log2(math.e)  # torch's exp2 is three times as fast as its exp on the CPU
+_BUFFERS = Buffers(largest_kept=2**27)
 TILE_ROWS = 256
 TILE_VALUES = 2**18
 LOWEST = -1e30  # stands for −∞ where a difference of two would be NaN
@@ -17,12 +21,13 @@ def _spans(count: int, step: int) -> Iterator[slice]:
 
 def row_tiles(matrix: Tensor, width: int | None = None) -> Iterator[slice]:
     """Runs of rows that fill a tile: a cache-sized one on the CPU, and one worth a launch on a GPU."""
-    values = TILE_VALUES if matrix.device.type == "cpu" else 256 * TILE_VALUES
+    values = TILE_VALUES * (4 if matrix.device.type == "cpu" else 256)
     return _spans(len(matrix), max(values // (width or matrix.shape[1]), 1))
 
 
 def _logit_tiles(queries: Tensor, keys: Tensor, own: int | None) -> Iterator[tuple[slice, slice, Tensor]]:
-    scratch = queries.new_empty(TILE_VALUES)
+    """Logits in base 2."""
+    queries, scratch = queries * LOG2_E, queries.new_empty(TILE_VALUES)
     height = min(len(queries), TILE_ROWS)
     for rows in _spans(len(queries), height):
         for columns in _spans(len(keys), TILE_VALUES // height):
@@ -39,12 +44,12 @@ def attend(queries: Tensor, keys: Tensor, own: int | None) -> tuple[Tensor, Tens
     weighted = torch.zeros_like(queries)
     for rows, columns, logits in _logit_tiles(queries, keys, own):
         new_peak = torch.maximum(peak[rows], logits.amax(1, keepdim=True))
-        shrink = (peak[rows] - new_peak).exp_()
-        logits.sub_(new_peak).exp_()
+        shrink = (peak[rows] - new_peak).exp2_()
+        logits.sub_(new_peak).exp2_()
         total[rows].mul_(shrink).add_(logits.sum(1, keepdim=True))
         weighted[rows].mul_(shrink).addmm_(logits, keys[columns])
         peak[rows] = new_peak
-    return (peak + total.log())[:, 0], weighted / total.clamp_min(1)
+    return (peak / LOG2_E + total.log())[:, 0], weighted / total.clamp_min(1)
 
 
 def key_gradient(
@@ -52,7 +57,7 @@ def key_gradient(
 ) -> Tensor:
     gradient, weighted = torch.zeros_like(keys), queries * upstream[:, None]
     for rows, columns, logits in _logit_tiles(queries, keys, own):
-        gradient[columns].addmm_(logits.sub_(log_sums[rows, None]).exp_().T, weighted[rows])
+        gradient[columns].addmm_(logits.sub_(log_sums[rows, None], alpha=LOG2_E).exp2_().T, weighted[rows])
     return gradient
 
 
@@ -60,49 +65,55 @@ class Affinities:
     """exp((score − column's peak − row's peak) / ε), in which every row holds a 1. Stored once."""
 
     def __init__(self, scores: Tensor, column_peaks: Tensor, epsilon: float) -> None:
-        self._values, self.row_peaks = _empty_like(scores), scores.new_empty(len(scores))
-        for rows in row_tiles(scores):
-            tile = torch.sub(scores[rows], column_peaks, out=self._values[rows])
-            peaks = torch.amax(tile, 1, out=self.row_peaks[rows])
-            tile.sub_(peaks[:, None]).mul_(1 / epsilon).exp_()
+        self._values = torch.add(
+            column_peaks * (-LOG2_E / epsilon), scores, alpha=LOG2_E / epsilon, out=_empty_like(scores)
+        )
+        peaks = self._values.amax(1, keepdim=True)
+        self._values.sub_(peaks).exp2_()
+        self.row_peaks = peaks[:, 0] * (epsilon / LOG2_E)
 
     def column_sums(self, row_scales: Tensor) -> Tensor:
-        return (row_scales[None] @ self._values)[0]
+        return torch.bmm(_in_shares(row_scales)[:, None], _in_shares(self._values)).sum((0, 1))
 
-    def rebalance(self, column_scales: Tensor) -> tuple[Tensor, Tensor]:
-        """The scales that make each row sum to 1, and the column sums under them, in one pass over memory."""
-        row_scales, sums = torch.empty_like(self.row_peaks), torch.zeros_like(column_scales)
-        for rows in row_tiles(self._values):
-            tile = self._values[rows]
-            sums.addmv_(tile.T, torch.mv(tile, column_scales, out=row_scales[rows]).reciprocal_())
-        return row_scales, sums
+    def row_sums(self, column_scales: Tensor) -> Tensor:
+        shares = _in_shares(self._values)
+        return torch.bmm(column_scales.expand(len(shares), 1, -1), shares.mT).view(-1)
 
     def codes(self, column_scales: Tensor, count: int) -> Tensor:
         """The first `count` rows, each scaled to sum to 1. This uses the affinities up."""
-        for rows in row_tiles(self._values[:count]):
-            tile = self._values[rows].mul_(column_scales)
-            tile.mul_(tile.sum(1, keepdim=True).reciprocal_())
-        return self._values[:count]
+        codes = self._values[:count].mul_(column_scales)
+        return codes.mul_(codes.sum(1, keepdim=True).reciprocal_())
+
+
+def _in_shares(rows: Tensor) -> Tensor:
+    """(threads, rows, columns). BLAS may run a matrix-vector product on one thread, but spreads a batch of them."""
+    return rows.unflatten(0, (math.gcd(len(rows), torch.get_num_threads()), -1))
 
 
 def _empty_like(values: Tensor) -> Tensor:
-    if values.device.type != "cpu":
-        return values.new_empty(values.shape)
-    # NumPy asks for huge pages and torch does not. Faulting in small ones costs more than the arithmetic.
-    return torch.from_numpy(np.empty(values.shape, values.detach().numpy().dtype))
+    on_host = values.device.type == "cpu"
+    return (
+        _BUFFERS.take(tuple(values.shape), values.detach().numpy().dtype)
+        if on_host
+        else values.new_empty(values.shape)
+    )
 
 
-def swapped(scores: Tensor, codes: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """For each (view, image): the summed cross-entropy against the other views' codes, and its gradient in the logits."""
-    losses, gradient = scores.new_empty(scores.shape[:2]), _empty_like(scores)
-    for rows in row_tiles(scores[0]):
-        all_codes = codes[:, rows].sum(0)
-        logits = torch.empty_like(all_codes)
-        for view in range(len(scores)):
-            targets = all_codes - codes[view, rows] if view < len(codes) else all_codes
-            terms = len(codes) - (view < len(codes))
-            torch.mul(scores[view, rows], 1 / temperature, out=logits)
-            tile = torch.log_softmax(logits, 1, out=gradient[view, rows])
-            torch.sum(torch.mul(tile, targets, out=logits), 1, out=losses[view, rows])
-            tile.exp_().mul_(terms).sub_(targets)
-    return losses.neg_(), gradient
+def swapped(scores: Tensor, codes: Tensor, temperature: float) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The summed cross-entropies against the other views' codes, and a function to call once for their scaled gradient."""
+    peaks, sharpness, all_codes = scores.amax(2, keepdim=True), LOG2_E / temperature, codes.sum(0)
+    powers = torch.add(peaks * -sharpness, scores, alpha=sharpness, out=_empty_like(scores)).exp2_()
+    sums = powers.sum(2, keepdim=True)
+    terms = (
+        len(codes)
+        - (torch.arange(len(scores), device=scores.device) < len(codes)).to(scores.dtype)[:, None, None]
+    )
+    # Every view against every code, less each global view against its own.
+    agreement = scores.sum(0).mul_(all_codes).sum() - (scores[: len(codes)] * codes).sum()
+
+    def gradient(scale: Tensor) -> Tensor:
+        torch.addcmul(all_codes.mul_(-scale), powers, scale * terms / sums, out=powers)
+        powers[: len(codes)].addcmul_(codes, scale)
+        return powers
+
+    return (terms * (peaks / temperature + sums.log())).sum() - agreement / temperature, gradient

@@ -8,11 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ...buffers import Buffers
 from ...devices import to_device, uses_triton
 from ..pixels import PixelFormat
 from ..survey import Statistics
 from ..views import Resolution
-from ..workers import Buffers, Workers
+from ..workers import Workers
 
 Backend = Literal["fused", "kornia"]
 

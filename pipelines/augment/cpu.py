@@ -20,26 +20,22 @@ from ..colours import (
     SLOTS,
     SOLARISE,
 )
-from ..lanes import blend_runs
+from ..lanes import blend_runs, prefetch
 
 Floats = NDArray[np.float32]
 f32 = np.float32  # a bare literal would widen the arithmetic to float64
 RED, GREEN, BLUE = (f32(weight) for weight in LUMA)
-STRIP_PIXELS = 1024
+STRIP_PIXELS = 448
 
-kernel = njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+allocating = njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+# Without Numba's runtime, slicing an array costs no atomic reference count. Such a function cannot allocate.
+kernel = njit(cache=True, nogil=True, fastmath=True, error_model="numpy", _nrt=False)
 inline = njit(inline="always")
 
 
 @inline
 def _clamp(value: Any) -> Any:
     return min(max(value, f32(0)), f32(1))
-
-
-@inline
-def _hue_ramp(sixths: Any) -> Any:
-    sixths -= f32(6) * np.floor(sixths * f32(1 / 6))
-    return _clamp(min(sixths, f32(4) - sixths))
 
 
 @kernel
@@ -50,9 +46,10 @@ def _turn_hue(red: Floats, green: Floats, blue: Floats, turns: Any) -> None:
         chroma = value - min(r, g, b)
         rise = g - b if value == r else (b - r + f32(2) * chroma if value == g else r - g + f32(4) * chroma)
         sixths = rise / max(chroma, f32(1e-12)) + f32(6) * turns
-        red[i] = value - chroma * _hue_ramp(sixths + f32(5))
-        green[i] = value - chroma * _hue_ramp(sixths + f32(3))
-        blue[i] = value - chroma * _hue_ramp(sixths + f32(1))
+        sixths -= f32(6) * np.floor(sixths * f32(1 / 6))
+        red[i] = value - chroma * _clamp(f32(2) - abs(sixths - f32(3)))
+        green[i] = value - chroma * _clamp(abs(sixths - f32(2)) - f32(1))
+        blue[i] = value - chroma * _clamp(abs(sixths - f32(4)) - f32(1))
 
 
 @kernel
@@ -98,61 +95,42 @@ def _luma_sum(planes: Floats, start: int, stop: int) -> float:
 
 
 @kernel
-def _unpack(pixels: NDArray[Any], unit: Any, planes: Floats, start: int, stop: int) -> None:
-    channels = len(planes)
-    packed = pixels[start * channels : stop * channels]
-    if channels == 3:  # a stride known when compiling lets LLVM vectorise
-        red, green, blue = planes[0, start:stop], planes[1, start:stop], planes[2, start:stop]
-        for i in range(len(red)):
-            red[i] = unit * f32(packed[3 * i])
-            green[i] = unit * f32(packed[3 * i + 1])
-            blue[i] = unit * f32(packed[3 * i + 2])
-    else:
+def _unpack(packed: NDArray[Any], unit: Any, flip: bool, planes: Floats, start: int, size: int) -> None:
+    """One row, from interleaved integers to planes."""
+    channels, last = len(planes), np.uint64(size - 1)
+    if channels != 3:
         for channel in range(channels):
-            strip = planes[channel, start:stop]
-            for i in range(len(strip)):
-                strip[i] = unit * f32(packed[channels * i + channel])
+            line = planes[channel, start:]
+            for x in range(size):
+                line[last - np.uint64(x) if flip else np.uint64(x)] = unit * f32(
+                    packed[channels * x + channel]
+                )
+        return
+    # With the stride and the direction known when compiling, LLVM vectorises these.
+    red, green, blue = planes[0, start:], planes[1, start:], planes[2, start:]
+    if flip:
+        for x in range(size):
+            at = last - np.uint64(x)
+            red[at], green[at], blue[at] = (
+                unit * f32(packed[3 * x]),
+                unit * f32(packed[3 * x + 1]),
+                unit * f32(packed[3 * x + 2]),
+            )
+    else:
+        for x in range(size):
+            red[x], green[x], blue[x] = (
+                unit * f32(packed[3 * x]),
+                unit * f32(packed[3 * x + 1]),
+                unit * f32(packed[3 * x + 2]),
+            )
 
 
 @kernel
-def _flip(planes: Floats, start: int, stop: int, line: Floats) -> None:
-    last = np.uint64(len(line) - 1)
-    for channel in range(len(planes)):
-        for left in range(start, stop, len(line)):
-            pixels = planes[channel, left:]
-            for x in range(len(line)):
-                line[x] = pixels[last - np.uint64(x)]
-            for x in range(len(line)):
-                pixels[x] = line[x]
-
-
-@kernel
-def _blur(planes: Floats, size: int, sigma: Any, radius: int, blurred: Floats) -> None:
-    """Separable, with reflected borders."""
-    radius = min(radius, int(NEGLIGIBLE_SIGMAS * sigma))
-    shifts = np.arange(2 * radius + 1)
-    weights = np.exp(-0.5 * ((shifts - radius) / sigma) ** 2).astype(np.float32)
-    weights /= weights.sum()
-    starts, pitch = np.empty_like(shifts), size + 2 * radius
-    for channel in range(len(planes)):
-        plane = planes[channel]
-        for y in range(size):
-            for tap in range(len(shifts)):
-                starts[tap] = (size - 1 - abs(size - 1 - abs(y + tap - radius))) * size
-            left = y * pitch + radius
-            blend_runs(plane, starts, weights, size, blurred, left)
-            for x in range(1, radius + 1):
-                blurred[left - x] = blurred[left + x]
-                blurred[left + size - 1 + x] = blurred[left + size - 1 - x]
-        for y in range(size):
-            blend_runs(blurred[y * pitch :], shifts, weights, size, plane, y * size)
-
-
-@kernel
-def _pack(planes: Floats, start: int, stop: int, fold: Any, gain: Floats, bias: Floats, out: Floats) -> None:
+def _pack(
+    planes: Floats, start: int, stop: int, fold: Any, gain: Floats, bias: Floats, packed: Floats
+) -> None:
     """Solarise, normalise and interleave. min(x, fold − x) solarises at fold 1 and keeps x at fold 3."""
     channels = len(planes)
-    packed = out[start * channels : stop * channels]
     if channels == 3:
         red, green, blue = planes[0, start:stop], planes[1, start:stop], planes[2, start:stop]
         gains, biases = (gain[0], gain[1], gain[2]), (bias[0], bias[1], bias[2])
@@ -171,6 +149,85 @@ def _pack(planes: Floats, start: int, stop: int, fold: Any, gain: Floats, bias: 
 
 
 @kernel
+def _blur_and_pack(
+    planes: Floats, sigma: Any, scratch: Any, fold: Any, gain: Floats, bias: Floats, out: Floats
+) -> None:
+    """Separable, with reflected borders. Each row is finished at once, so that writing overlaps the next one's sums."""
+    shifts, starts, weights, tall, line = scratch
+    (channels, size), radius = line.shape, min(len(shifts) // 2, int(NEGLIGIBLE_SIGMAS * sigma + 0.5))
+    shifts, starts, total = shifts[: 2 * radius + 1], starts[: 2 * radius + 1], 0.0
+    for tap in shifts:
+        weights[tap] = np.exp(-0.5 * ((tap - radius) / sigma) ** 2)
+        total += weights[tap]
+    for tap in shifts:
+        weights[tap] /= total
+    for y in range(size):
+        for tap in range(len(shifts)):
+            starts[tap] = (size - 1 - abs(size - 1 - abs(y + tap - radius))) * size
+        for channel in range(channels):
+            _announce(out, (y * channels + channel) * size, size)
+            blend_runs(planes[channel], starts, weights, size, tall[channel], radius)
+            for x in range(1, radius + 1):
+                tall[channel, radius - x] = tall[channel, radius + x]
+                tall[channel, radius + size - 1 + x] = tall[channel, radius + size - 1 - x]
+        for channel in range(channels):
+            blend_runs(tall[channel], shifts, weights, size, line[channel], 0)
+        _pack(line, 0, size, fold, gain, bias, out[y * size * channels :])
+
+
+@inline
+def _announce(array: NDArray[Any], start: int, length: int) -> None:
+    """Fetch what is needed next while the arithmetic runs. Waiting for memory would take a third of the time."""
+    for position in range(start, start + length, 64 // array.itemsize):
+        prefetch(array, position)
+
+
+@kernel
+def _colour_view(
+    pixels: NDArray[Any],
+    row: Floats,
+    unit: Any,
+    planes: Floats,
+    scratch: Any,
+    gain: Floats,
+    bias: Floats,
+    out: Floats,
+) -> None:
+    area, (channels, size) = planes.shape[1], scratch[-1].shape
+    strip, fold = max(STRIP_PIXELS // size, 1) * size, f32(1) if row[SOLARISE] else f32(3)
+    # Contrast needs the mean of what comes before it, which splits the chain into two sweeps.
+    split, luma = 0, 0.0
+    while split < SLOTS and row[OPERATIONS + split] != CONTRAST:
+        split += 1
+    for sweep in range(2 if split < SLOTS else 1):
+        for start in range(0, area, strip):
+            stop = min(start + strip, area)
+            if not row[SIGMA] and (sweep == 1 or split == SLOTS):
+                _announce(out, stop * channels, (stop - start) * channels)
+            if sweep == 0:
+                for left in range(start, stop, size):
+                    _announce(pixels, (left + 4 * size) * channels, size * channels)
+                    _unpack(pixels[left * channels :], unit, row[FLIP] > 0, planes, left, size)
+                _apply_slots(planes, start, stop, row, 0, split, f32(0))
+            else:
+                _apply_slots(planes, start, stop, row, split, SLOTS, f32(luma / area))
+            if sweep == 0 and split < SLOTS:
+                luma += _luma_sum(planes, start, stop)
+            elif not row[SIGMA]:
+                _pack(planes, start, stop, fold, gain, bias, out[start * channels :])
+    if row[SIGMA]:
+        _blur_and_pack(planes, row[SIGMA], scratch, fold, gain, bias, out)
+
+
+@allocating
+def _aligned(rows: int, columns: int) -> Floats:
+    """Starting on a cache line, since a load that spans two costs double."""
+    memory = np.empty(rows * columns + 16, f32)
+    first = (64 - np.int64(memory.ctypes.data) % 64) // 4
+    return memory[first : first + rows * columns].reshape(rows, columns)
+
+
+@allocating
 def colour_views(
     crops: NDArray[Any],
     rows: Floats,
@@ -183,31 +240,23 @@ def colour_views(
     last: int,
 ) -> None:
     """Colour crops[first:last] into `out`. Both are (views, size, size, channels)."""
-    _, size, _, channels = crops.shape
-    area, strip = size * size, max(STRIP_PIXELS // size, 1) * size
-    planes, line = np.empty((channels, area), np.float32), np.empty(size, np.float32)
-    blurred = np.empty(size * (size + 2 * radius), np.float32)
+    (_, size, _, channels), taps = crops.shape, 2 * radius + 1
+    planes, line = _aligned(channels, size * size), _aligned(channels, size)
+    scratch = (
+        np.arange(taps),
+        np.arange(taps),
+        np.empty(taps, f32),
+        np.empty((channels, size + taps), f32),
+        line,
+    )
     for view in range(first, last):
-        row, pixels, target = rows[view], crops[view].reshape(-1), out[view].reshape(-1)
-        fold = f32(1) if row[SOLARISE] else f32(3)
-        # Contrast needs the mean of what comes before it, which splits the chain into two sweeps.
-        split = 0
-        while split < SLOTS and row[OPERATIONS + split] != CONTRAST:
-            split += 1
-        luma = 0.0
-        for start in range(0, area, strip):
-            stop = min(start + strip, area)
-            _unpack(pixels, f32(1 / white), planes, start, stop)
-            if row[FLIP]:
-                _flip(planes, start, stop, line)
-            _apply_slots(planes, start, stop, row, 0, split, f32(0))
-            if split < SLOTS:
-                luma += _luma_sum(planes, start, stop)
-        for start in range(0, area, strip):
-            stop = min(start + strip, area)
-            _apply_slots(planes, start, stop, row, split, SLOTS, f32(luma / area))
-            if not row[SIGMA]:
-                _pack(planes, start, stop, fold, gain, bias, target)
-        if row[SIGMA]:
-            _blur(planes, size, row[SIGMA], radius, blurred)
-            _pack(planes, 0, area, fold, gain, bias, target)
+        _colour_view(
+            crops[view].reshape(-1),
+            rows[view],
+            f32(1 / white),
+            planes,
+            scratch,
+            gain,
+            bias,
+            out[view].reshape(-1),
+        )

@@ -32,12 +32,6 @@ def _clamp(value):
 
 
 @triton.jit
-def _hue_ramp(sixths):
-    sixths -= 6 * tl.floor(sixths / 6)
-    return _clamp(tl.minimum(sixths, 4 - sixths))
-
-
-@triton.jit
 def _apply_slots(r, g, b, row, slots, mean):
     for slot in range(slots):
         operation, amount = tl.load(row + OPERATIONS + slot), tl.load(row + AMOUNTS + slot)
@@ -46,9 +40,10 @@ def _apply_slots(r, g, b, row, slots, mean):
             chroma = value - tl.minimum(tl.minimum(r, g), b)
             rise = tl.where(value == r, g - b, tl.where(value == g, b - r + 2 * chroma, r - g + 4 * chroma))
             sixths = rise / tl.maximum(chroma, 1e-12) + 6 * amount
-            r = value - chroma * _hue_ramp(sixths + 5)
-            g = value - chroma * _hue_ramp(sixths + 3)
-            b = value - chroma * _hue_ramp(sixths + 1)
+            sixths -= 6 * tl.floor(sixths / 6)
+            r = value - chroma * _clamp(2 - tl.abs(sixths - 3))
+            g = value - chroma * _clamp(tl.abs(sixths - 2) - 1)
+            b = value - chroma * _clamp(tl.abs(sixths - 4) - 1)
         elif operation > 0:
             luma = RED * r + GREEN * g + BLUE * b
             towards = tl.where(operation == SATURATION, luma, tl.where(operation == CONTRAST, mean, 0.0))
@@ -152,7 +147,7 @@ def blur_kernel(
         at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
         stride = size * CHANNELS if DOWN else CHANNELS
         position = at // stride % size
-        reach = tl.minimum((NEGLIGIBLE_SIGMAS * sigma).to(tl.int32), radius)
+        reach = tl.minimum((NEGLIGIBLE_SIGMAS * sigma + 0.5).to(tl.int32), radius)
         total, weights = tl.zeros((BLOCK,), tl.float32), tl.zeros((), tl.float32)
         for tap in range(2 * reach + 1):
             shift = tap - reach

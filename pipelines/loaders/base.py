@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pydantic import PositiveInt
 from torch import Tensor
 
+from ...buffers import Buffers
 from ...settings import Settings, Share
 from ..boxes import allowed_reduction
 from ..decode import Jpeg, Picture
@@ -20,7 +21,7 @@ from ..pixels import RGB, Pixels
 from ..plan import StepPlan
 from ..reader import Reader
 from ..views import Resolution
-from ..workers import Buffers, Workers, started_ahead
+from ..workers import Workers, started_ahead
 
 Result = TypeVar("Result")
 

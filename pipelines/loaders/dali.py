@@ -18,7 +18,8 @@ dali = import_extra("nvidia.dali", "pip install nvidia-dali-cuda130")
 
 
 def define_pipeline(
-    sizes: Sequence[int], encoded: bool, batch_size: int, threads: int, on_gpu: bool, gpu: int | None = None) -> Any:
+    sizes: Sequence[int], encoded: bool, batch_size: int, threads: int, on_gpu: bool, gpu: int | None = None
+) -> Any:
     """`on_gpu`, decoding is `mixed` and resizing runs there. Without `encoded`, the input is pixels."""
     pipeline = dali.Pipeline(batch_size, threads, device_id=gpu, prefetch_queue_depth=1)
     with pipeline:
