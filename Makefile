@@ -19,7 +19,7 @@ check: $(VENV)/.extra-dev
 	linked=$$(mktemp -d) && trap 'rm -r "$$linked"' EXIT && ln -s "$(CURDIR)" "$$linked/viewmill" && cd "$$linked" && \
 	"$(abspath $(BIN))/mypy" --config-file viewmill/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" \
 		$(addprefix -p viewmill.,engine evaluation methods models pipelines $(basename $(wildcard *.py))) && \
-	"$(abspath $(BIN))/lint-imports" --config viewmill/pyproject.toml --no-cache
+	"$(abspath $(BIN))/lint-imports" viewmill/pyproject.toml --no-cache
 
 bench: $(VENV)/.extra-dev
 	for name in pipeline training losses packing features; do $(BIN)/python benchmarks/$$name.py $(ARGS) || exit; done

@@ -56,9 +56,7 @@ def gather_uneven(rows: Tensor) -> Tensor:
         return rows
     counts = gather(torch.tensor([len(rows)], device=rows.device)).tolist()
     padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
-    return torch.cat(
-        [part[:count] for part, count in zip(gather(padded).chunk(ranks()), counts, strict=True)]
-    )
+    return torch.cat([part[:count] for part, count in zip(gather(padded).chunk(ranks()), counts, strict=True)])
 
 
 def from_first_rank(values: Tensor) -> Tensor:

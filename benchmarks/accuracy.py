@@ -28,9 +28,7 @@ from viewmill.pipelines.sources import open_source
 
 NOVEL = "novel-categories"
 METHODS = [
-    name.removesuffix("-tiny")
-    for name in recipe_names()
-    if name.endswith("-tiny") and not name.startswith(NOVEL)
+    name.removesuffix("-tiny") for name in recipe_names() if name.endswith("-tiny") and not name.startswith(NOVEL)
 ]
 PROBED_BY_BLOCK = ("deepcluster", "sela", "rotation", "colourisation", "inpainting")
 BLOCKS, CHOOSING_SAMPLES = (2, 3, 4), 10_000
@@ -88,9 +86,7 @@ class Study:
         result = self.run(name, f"{name}-tiny") | {"epochs": load_config(f"{name}-tiny")[0].epochs}
         encoder = load_image_encoder(self.out / name)
         return result | (
-            self.at_best_block(encoder)
-            if name in PROBED_BY_BLOCK
-            else {"knn": self.knn(encoder, self.test_pair)}
+            self.at_best_block(encoder) if name in PROBED_BY_BLOCK else {"knn": self.knn(encoder, self.test_pair)}
         )
 
     def baselines(self) -> dict[str, Any]:
@@ -111,9 +107,7 @@ class Study:
             )
             for seed in SEEDS
         ]
-        means = {
-            name: statistics.mean(run[f"cluster_{name}"] for run in runs) for name in ("acc", "nmi", "ari")
-        }
+        means = {name: statistics.mean(run[f"cluster_{name}"] for run in runs) for name in ("acc", "nmi", "ari")}
         return means | {"acc_by_seed": [round(run["cluster_acc"], 1) for run in runs]}
 
     def novel_baseline(self) -> dict[str, float]:
@@ -140,9 +134,7 @@ class Study:
             self.device,
             np.flatnonzero(~old)[:: 25 if self.shortened else 1],
         )
-        return agreement(
-            best_clusters(features, config.method.new_classes), ids.new_tensor(self.train.labels)[ids]
-        )
+        return agreement(best_clusters(features, config.method.new_classes), ids.new_tensor(self.train.labels)[ids])
 
     def grid(self, picture: Path) -> dict[str, float]:
         scores = {}
@@ -177,9 +169,7 @@ class Supervised(api.Method):
 
 def draw_grid(scores: dict[tuple[str, str], float], path: Path) -> None:
     names, figure = list(AUGMENTATIONS), Figure((5.5, 4.6), layout="constrained")
-    table = np.array(
-        [[scores.get((row, column), scores.get((column, row))) for column in names] for row in names]
-    )
+    table = np.array([[scores.get((row, column), scores.get((column, row))) for column in names] for row in names])
     axes = figure.subplots()
     axes.imshow(table)
     for (row, column), score in np.ndenumerate(table):
@@ -197,17 +187,13 @@ def draw_grid(scores: dict[tuple[str, str], float], path: Path) -> None:
 
 
 def main() -> None:
-    parser = harness.parser(
-        __doc__, [*METHODS, "baselines", *NOVEL_VARIANTS, "novel-baseline", "grid"], "cifar10"
-    )
+    parser = harness.parser(__doc__, [*METHODS, "baselines", *NOVEL_VARIANTS, "novel-baseline", "grid"], "cifar10")
     parser.add_argument("--out", type=Path, help="default: runs/accuracy")
     options = parser.parse_args()
     out = options.out or Path("runs", "accuracy-quick" if options.quick else "accuracy")
     study, results = Study(options.data or harness.shared_images("cifar10"), out, options.quick), {}
     for case in options.cases or (
-        ["simclr", "baselines"]
-        if options.quick
-        else [*METHODS, "baselines", *NOVEL_VARIANTS, "novel-baseline", "grid"]
+        ["simclr", "baselines"] if options.quick else [*METHODS, "baselines", *NOVEL_VARIANTS, "novel-baseline", "grid"]
     ):
         if case in METHODS:
             results[case] = study.method(case)
@@ -227,8 +213,7 @@ def main() -> None:
         print(
             f"{name:<36}"
             + "  ".join(
-                f"{key} {round(value, 1) if isinstance(value, float) else value}"
-                for key, value in scores.items()
+                f"{key} {round(value, 1) if isinstance(value, float) else value}" for key, value in scores.items()
             )
         )
 

@@ -93,18 +93,14 @@ def kmeans(shrink: int, _: Path | None) -> Result:
     on_device = points.to(harness.device())
 
     def with_faiss() -> float:
-        fitted = faiss.Kmeans(
-            256, count, niter=10, max_points_per_centroid=len(points), min_points_per_centroid=1
-        )
+        fitted = faiss.Kmeans(256, count, niter=10, max_points_per_centroid=len(points), min_points_per_centroid=1)
         fitted.train(points.numpy())
         return fitted.assign(points.numpy())[0].sum(dtype=float)
 
     fits = {
         OURS: lambda: ops.kmeans(on_device, count, 10).inertia.item(),
         "faiss": with_faiss,
-        "scikit-learn": lambda: (
-            KMeans(count, init="random", n_init=1, max_iter=10, tol=0).fit(points.numpy()).inertia_
-        ),
+        "scikit-learn": lambda: KMeans(count, init="random", n_init=1, max_iter=10, tol=0).fit(points.numpy()).inertia_,
     }
     calls = {name: partial(lambda name: inertia.update({name: float(fits[name]())}), name) for name in fits}
     return harness.compare(calls, 2, warm=False), {"inertia": inertia}
@@ -151,9 +147,7 @@ def lewel(shrink: int, _: Path | None) -> Result:
             0,
         )
 
-    return harness.compare(
-        {OURS: step_of("lewel-b-imagenet"), "BYOL's step": step_of("byol-imagenet")}, 3
-    ), {}
+    return harness.compare({OURS: step_of("lewel-b-imagenet"), "BYOL's step": step_of("byol-imagenet")}, 3), {}
 
 
 CASES = {"knn": knn, "embedding": embedding, "kmeans": kmeans, "sela": sela, "lewel": lewel}

@@ -42,9 +42,7 @@ PARTS = {
 
 def run_step(arguments: list[str], variables: dict[str, str], log: Path, seconds: float) -> str:
     with log.with_suffix(".out").open("w") as out, log.with_suffix(".err").open("w") as errors:
-        process = subprocess.Popen(
-            [sys.executable, *arguments], cwd=ROOT, env=variables, stdout=out, stderr=errors
-        )
+        process = subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=variables, stdout=out, stderr=errors)
         try:
             return "failed" if process.wait(max(seconds, 0)) else "passed"
         except subprocess.TimeoutExpired:
@@ -66,9 +64,7 @@ def main() -> None:
     results.mkdir(parents=True, exist_ok=True)
 
     with tempfile.TemporaryDirectory() as site:
-        for (
-            wheel
-        ) in wheels:  # one at a time: a wheel for another Python fails, and this Python's own copy is used
+        for wheel in wheels:  # one at a time: a wheel for another Python fails, and this Python's own copy is used
             subprocess.run(
                 [
                     sys.executable,
@@ -92,9 +88,7 @@ def main() -> None:
         outcomes = {}
         for name, arguments in PARTS[options.part].items():
             data = {} if name == "tests" else {"VIEWMILL_DATA": str(options.stage.resolve())}
-            outcomes[name] = run_step(
-                arguments, variables | data, results / name, deadline - time.monotonic()
-            )
+            outcomes[name] = run_step(arguments, variables | data, results / name, deadline - time.monotonic())
             tail = (results / name).with_suffix(".out").read_text() + (
                 "" if outcomes[name] == "passed" else (results / name).with_suffix(".err").read_text()
             )

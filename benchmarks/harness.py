@@ -92,9 +92,7 @@ def extra_memory(call: Callable[[], Any]) -> float:
     return max(_status_megabytes("VmHWM") - before, 0)
 
 
-def compare(
-    calls: Mapping[str, Callable[[], Any]], rounds: int, items: int = 1, warm: bool = True
-) -> Figures:
+def compare(calls: Mapping[str, Callable[[], Any]], rounds: int, items: int = 1, warm: bool = True) -> Figures:
     """Time calls in this process, in turn. A first round warms them up, unless they are long enough not to need it."""
     for call in calls.values() if warm else ():
         call()
@@ -108,16 +106,12 @@ def compare(
 
     for turn in range(rounds + warm):
         for name in calls:
-            if (
-                turn == 0
-            ):  # measuring memory empties the allocator, so with warm calls this round's time is dropped
+            if turn == 0:  # measuring memory empties the allocator, so with warm calls this round's time is dropped
                 peaks[name] = extra_memory(lambda name=name: timed(name))
             else:
                 timed(name)
     return {
-        name: _figures(
-            rates[name][warm:], ms=1e3 * items / statistics.median(rates[name][warm:]), peak_mb=peaks[name]
-        )
+        name: _figures(rates[name][warm:], ms=1e3 * items / statistics.median(rates[name][warm:]), peak_mb=peaks[name])
         for name in calls
     }
 
@@ -170,7 +164,7 @@ class _Racer:
 def race(
     racers: Mapping[str, Callable[[Tick], None]], rounds: int, seconds: float, preload: Iterable[str] = ()
 ) -> Figures:
-    """Steady rates of pipelines that work ahead. Each has the whole machine in its turn, and gains nothing between turns."""
+    """Steady rates of pipelines that work ahead. Each has the machine in its turn, and is frozen otherwise."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "torchvision", *filter(installed, preload)])
     running = []

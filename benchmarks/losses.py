@@ -1,4 +1,4 @@
-"""Time and extra memory of the fused losses, with gradient, against lightly and the plain formula, eager and compiled."""
+"""Time and memory of the fused losses, with gradient, against lightly and the plain formula, eager and compiled."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,8 +27,7 @@ def cosines(*shape: int) -> Tensor:
 def with_gradient(losses: dict[str, Callable[..., Tensor]], *inputs: Tensor) -> Calls:
     leaves = [each for each in inputs if each.requires_grad]
     return {
-        name: partial(lambda loss: torch.autograd.grad(loss(*inputs), leaves), loss)
-        for name, loss in losses.items()
+        name: partial(lambda loss: torch.autograd.grad(loss(*inputs), leaves), loss) for name, loss in losses.items()
     }
 
 
@@ -58,8 +57,7 @@ def queue_infonce(variants: Callable[..., dict[str, Any]]) -> Calls:
     def plain(queries: Tensor, keys: Tensor) -> Tensor:
         queries = F.normalize(queries)
         logits = (
-            torch.cat([(queries * F.normalize(keys)).sum(1, keepdim=True), queries @ queue.slots.T], 1)
-            / TEMPERATURE
+            torch.cat([(queries * F.normalize(keys)).sum(1, keepdim=True), queries @ queue.slots.T], 1) / TEMPERATURE
         )
         return -logits.log_softmax(1)[:, 0].mean()
 
@@ -67,9 +65,7 @@ def queue_infonce(variants: Callable[..., dict[str, Any]]) -> Calls:
         random(256, 65536),
         NTXentLoss(TEMPERATURE, memory_bank_size=(65536, WIDTH)).to(harness.device()),
     )
-    floor = {
-        f"{OURS}: its 2 products": lambda: torch.mm(queries.detach(), queue.slots.T, out=logits) @ queue.slots
-    }
+    floor = {f"{OURS}: its 2 products": lambda: torch.mm(queries.detach(), queue.slots.T, out=logits) @ queue.slots}
     return with_gradient({OURS: fused, "lightly": peer, **variants(plain)}, queries, keys) | floor
 
 
@@ -100,7 +96,7 @@ def nt_xent(variants: Callable[..., dict[str, Any]]) -> Calls:
 
 
 def swav_loss(variants: Callable[..., dict[str, Any]]) -> Calls:
-    """From the scores of 8 crops of 256 images, Sinkhorn included. lightly gets them as the separate tensors it expects."""
+    """From the scores of 8 crops of 256 images, Sinkhorn included. lightly gets a tensor for each crop."""
     from lightly.loss import SwaVLoss
 
     def fused(scores: Tensor) -> Tensor:
@@ -112,12 +108,7 @@ def swav_loss(variants: Callable[..., dict[str, Any]]) -> Calls:
             (scores / TEMPERATURE).log_softmax(2).unbind(),
         )
         return (
-            -sum(
-                (codes[given] * logs[view]).sum(1).mean()
-                for given in range(2)
-                for view in range(8)
-                if view != given
-            )
+            -sum((codes[given] * logs[view]).sum(1).mean() for given in range(2) for view in range(8) if view != given)
             / 14
         )
 
@@ -143,8 +134,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     results = {
-        case: harness.compare(CASES[case](variants), 3 if options.quick else 9)
-        for case in options.cases or CASES
+        case: harness.compare(CASES[case](variants), 3 if options.quick else 9) for case in options.cases or CASES
     }
     harness.report(results, options.json)
 

@@ -44,9 +44,7 @@ class ForFfcv:
 
         image = cv2.imread(self.files[index], cv2.IMREAD_COLOR_RGB)
         scale = SHORT_SIDE / min(image.shape[:2])
-        return cv2.resize(
-            image, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA
-        ) if scale < 1 else image, 0
+        return cv2.resize(image, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA) if scale < 1 else image, 0
 
 
 def against_ffcv(data: Path, entries: int, rounds: int, scratch: Path) -> tuple[Figures, dict[str, float]]:
@@ -91,9 +89,7 @@ class Copies(Source):
 
     def __init__(self, count: int) -> None:
         self.path, self.classes, self.labels = Path(), [], np.full(count, -1, np.int32)
-        Image.radial_gradient("L").convert("RGB").resize((16, 16)).save(
-            file := io.BytesIO(), "JPEG", optimize=True
-        )
+        Image.radial_gradient("L").convert("RGB").resize((16, 16)).save(file := io.BytesIO(), "JPEG", optimize=True)
         self._data = file.getvalue()
 
     def name(self, image: int) -> str:
@@ -107,7 +103,7 @@ class Copies(Source):
 
 
 def large_pack(count: int, steps: int, scratch: Path) -> dict[str, Any]:
-    """Memory is the process's private pages above those it held before opening, after each of five epochs' first steps."""
+    """Memory is the growth of the process's private pages, after the first steps of each of five epochs."""
     write_records(Copies(count), path := scratch / "large.pack", PackLayout(), Record, "", Workers(1))
 
     def private() -> float:

@@ -100,10 +100,7 @@ def albumentations(job: Job, tick: Tick) -> None:
     import albumentations as A
     import cv2
 
-    chains = [
-        A.Compose([A.RandomResizedCrop((size, size), area), *albumentations_chain()])
-        for size, area in job.crops
-    ]
+    chains = [A.Compose([A.RandomResizedCrop((size, size), area), *albumentations_chain()]) for size, area in job.crops]
 
     def load(file: str) -> list[torch.Tensor]:
         image = cv2.imread(file, cv2.IMREAD_COLOR_RGB)
@@ -152,22 +149,16 @@ def dali(job: Job, tick: Tick) -> None:
     def view(image: Any, size: int, area: tuple[float, float]) -> Any:
         image = fn.random_resized_crop(image, size=size, random_area=area, antialias=True)
         if chance(0.8):
-            factors = {
-                name: fn.random.uniform(range=(0.2, 1.8)) for name in ("brightness", "contrast", "saturation")
-            }
+            factors = {name: fn.random.uniform(range=(0.2, 1.8)) for name in ("brightness", "contrast", "saturation")}
             image = fn.color_twist(image, hue=fn.random.uniform(range=(-72, 72)), **factors)
         if chance(0.2):
             image = fn.hsv(image, saturation=0.0)
         if chance(0.5):
             image = fn.gaussian_blur(image, sigma=fn.random.uniform(range=(0.1, 2.0)))
         mean, std = ([255 * value for value in values] for values in (MEAN, STD))
-        return fn.crop_mirror_normalize(
-            image, mirror=fn.random.coin_flip(), mean=mean, std=std, output_layout="HWC"
-        )
+        return fn.crop_mirror_normalize(image, mirror=fn.random.coin_flip(), mean=mean, std=std, output_layout="HWC")
 
-    @pipeline_def(
-        batch_size=job.batch_size, num_threads=CORES, device_id=0 if gpu else None, enable_conditionals=True
-    )
+    @pipeline_def(batch_size=job.batch_size, num_threads=CORES, device_id=0 if gpu else None, enable_conditionals=True)
     def define() -> Any:
         files, _ = fn.readers.file(files=job.files, random_shuffle=True, initial_fill=64)
         image = fn.decoders.image(files, device="mixed" if gpu else "cpu")
@@ -201,9 +192,7 @@ def ffcv(job: Job, tick: Tick) -> None:
         ]
         return PipelineSpec("image", RandomResizedCropRGBImageDecoder((size, size), scale=area), steps)
 
-    pipelines = {"image": None, "label": None} | {
-        f"view{number}": view(*crop) for number, crop in enumerate(job.crops)
-    }
+    pipelines = {"image": None, "label": None} | {f"view{number}": view(*crop) for number, crop in enumerate(job.crops)}
     entries = np.random.default_rng(0).permutation(len(job.files)) % len(set(job.files))
     loader = Loader(str(job.beton), job.batch_size, CORES, indices=entries, pipelines=pipelines)
     drain((batch for _ in count() for batch in loader), job, tick)

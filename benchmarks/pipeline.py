@@ -117,7 +117,7 @@ def prepare(kind: str, data: Path, scratch: Path) -> dict[str, Any]:
 
 
 def colour_chain(data: Path, rounds: int) -> tuple[Figures, float]:
-    """From a batch of crops to a batch of views, on one core each or on the GPU; and our largest difference from Kornia."""
+    """From crops to a batch of views, on one core each or on the GPU; and our largest difference from Kornia."""
     device, source, view = harness.device(), open_source(data), View(size=224, **CHAIN)
     batch = 512 if device.type == "cuda" else 64
     feed = ImageFeed(source, [view], IMAGENET, device, loading=Loading(resident=False))
@@ -174,9 +174,7 @@ def main() -> None:
         for case in (case for case in cases if case in RACES):
             kind, crops = RACES[case]
             prepared[kind] = prepared.get(kind) or prepare(kind, data, Path(scratch))
-            job = Job(
-                crops=crops, batch_size=(8 if kind == "camera" else 64) * max(CORES // 4, 1), **prepared[kind]
-            )
+            job = Job(crops=crops, batch_size=(8 if kind == "camera" else 64) * max(CORES // 4, 1), **prepared[kind])
             preload = ["viewmill.evaluation.image_encoder", "lightly.transforms", "albumentations", "kornia"]
             results[case] = harness.race(
                 racers(job, chosen, scaling=case == next(iter(RACES))), rounds, seconds, preload

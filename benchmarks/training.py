@@ -68,9 +68,7 @@ def lightly(recipe: str, files: list[str], batch_size: int, tick: Tick) -> None:
     criterion, dtype = SwaVLoss() if swav else NTXentLoss(), DTYPES[choose_precision("auto")]
     optimiser = torch.optim.AdamW(model.parameters(), fused=True)
 
-    for views in peers.epochs(
-        peers.Job(files, crops, batch_size), lambda file: transform(peers.open_rgb(file))
-    ):
+    for views in peers.epochs(peers.Job(files, crops, batch_size), lambda file: transform(peers.open_rgb(file))):
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             outputs = [head(backbone(view.contiguous(memory_format=torch.channels_last))) for view in views]
             if swav:
@@ -90,9 +88,7 @@ def main() -> None:
         name, gpu_batch, cpu_batch = CASES[case]
         data = options.data or (harness.shared_images(name) / ("train" if name == "cifar10" else ""))
         source, batch_size = open_source(data), gpu_batch if gpu else cpu_batch
-        files = [str(data.absolute() / source.name(image)) for image in range(len(source))] * -(
-            -5000 // len(source)
-        )
+        files = [str(data.absolute() / source.name(image)) for image in range(len(source))] * -(-5000 // len(source))
         with tempfile.TemporaryDirectory() as scratch:
             (listing := Path(scratch, "files.txt")).write_text("\n".join(files))
             settings = {
@@ -107,9 +103,7 @@ def main() -> None:
             if harness.installed("lightly"):
                 racers["lightly"] = partial(lightly, case, files, batch_size)
             results[case] = harness.race(racers, 3 if options.quick else 7, 2.0, ["viewmill.engine.loop"])
-    shares = {
-        case: figures[OURS]["per_second"] / figures[READY]["per_second"] for case, figures in results.items()
-    }
+    shares = {case: figures[OURS]["per_second"] / figures[READY]["per_second"] for case, figures in results.items()}
     harness.report(results, options.json, share_of_ready_made=shares)
 
 

@@ -57,9 +57,7 @@ class CheckpointWriter:
             self.wait()
         except UserError as error:  # space may be freed before the next one, so the run goes on
             say(f"{error} The last good checkpoint is kept, and training continues.")
-        snapshot = {
-            name: value.detach().to("cpu", non_blocking=True, copy=True) for name, value in tensors.items()
-        }
+        snapshot = {name: value.detach().to("cpu", non_blocking=True, copy=True) for name, value in tensors.items()}
         copied = torch.cuda.current_stream().record_event() if torch.cuda.is_initialized() else None
         self._writing = self._thread.submit(self._write, step, snapshot, description, copied)
         self._last = time.monotonic()

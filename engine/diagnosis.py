@@ -77,14 +77,10 @@ def diagnose() -> dict[str, Any]:
         for name, (loader, loading) in LOADERS.items():
             try:
                 gap = (
-                    (_first_crops(folder, loader, loading, device).pixels[0].float() - reference.pixels[0])
-                    .abs()
-                    .mean()
+                    (_first_crops(folder, loader, loading, device).pixels[0].float() - reference.pixels[0]).abs().mean()
                 )
                 loaders[name] = (
-                    "usable"
-                    if gap <= CROP_TOLERANCE
-                    else f"not usable: crops differ by {gap:.1f} grey levels"
+                    "usable" if gap <= CROP_TOLERANCE else f"not usable: crops differ by {gap:.1f} grey levels"
                 )
             except Exception as error:  # whatever stops an optional library is the finding
                 loaders[name] = f"not usable: {str(error).strip().splitlines()[0]}"

@@ -77,7 +77,7 @@ class Team:
     """Agreement between ranks on the host, over Gloo, so that it never waits for a GPU."""
 
     def __init__(self) -> None:
-        self._group = dist.new_group(backend="gloo", timeout=PEER_TIMEOUT) if ranks() > 1 else None
+        self._group: Any = dist.new_group(backend="gloo", timeout=PEER_TIMEOUT) if ranks() > 1 else None
 
     def highest(self, *values: int) -> list[int]:
         if self._group is None:
@@ -105,9 +105,7 @@ def stop_requests() -> Iterator[StopRequest]:
     if threading.current_thread() is not threading.main_thread():
         yield request
         return
-    earlier = [
-        signal.signal(number, lambda number, _: setattr(request, "signal", number)) for number in STOP_SIGNALS
-    ]
+    earlier = [signal.signal(number, lambda number, _: setattr(request, "signal", number)) for number in STOP_SIGNALS]
     try:
         yield request
     finally:

@@ -94,7 +94,8 @@ class Training:
                 )
             self.say(f"{self.task.describe()}\nLoader: {choice}")
             self.say(
-                f"{type(self.method).__name__} on {ranks()} × {hardware}, {self.precision}, global batch {self.config.batch_size}"
+                f"{type(self.method).__name__} on {ranks()} × {hardware}, "
+                f"{self.precision}, global batch {self.config.batch_size}"
             )
             self.say(self.method.describe())
             self._train(start)
@@ -126,9 +127,7 @@ class Training:
     def _resume(self) -> int:
         tensors, description = read_latest(self.out) or ({}, {"step": 0})
         if len(set(self.team.collect(description["step"]))) > 1:
-            raise UserError(
-                f"The machines see different checkpoints in {self.out}. Put it on a shared file system."
-            )
+            raise UserError(f"The machines see different checkpoints in {self.out}. Put it on a shared file system.")
         if tensors:
             self.stepper.restore(tensors, description)
             if self.monitors.probe is not None and (probe := section(tensors, "probe/")):
@@ -157,9 +156,7 @@ class Training:
                 if done == 1 and self.first:
                     self.task.show(batch, self.folder.board)
                 if done % every == 0 or done in evaluations or done in (start + 1, self.steps):
-                    self._log(
-                        done, output, evaluate=done in evaluations, announce=done in (start + 1, self.steps)
-                    )
+                    self._log(done, output, evaluate=done in evaluations, announce=done in (start + 1, self.steps))
                 stop, due = self.team.highest(request.signal, self.first and self.writer.is_due(done))
                 if stop or due or done == self.steps:
                     self._save(done)
@@ -169,7 +166,7 @@ class Training:
                     raise Interrupted(stop)
 
     def _log(self, done: int, output: Output, evaluate: bool, announce: bool) -> None:
-        values = self.monitors.read(done, output) | {
+        values: dict[str, Any] = self.monitors.read(done, output) | {
             "lr": self.stepper.rate,
             "skipped": int(self.stepper.skipped),
         }
@@ -182,9 +179,7 @@ class Training:
         self.say(values.get("alarm", ""))
         loss = "non-finite" if values["loss"] is None else f"{values['loss']:.3f}"
         rate = f"{values['samples_per_second']:,.0f} {self.task.unit}/s"
-        self.progress.update(
-            done, f"loss {loss}  {rate}  {values['data_wait']:.0%} waiting for data", announce
-        )
+        self.progress.update(done, f"loss {loss}  {rate}  {values['data_wait']:.0%} waiting for data", announce)
         self._check_progress(done, values["skipped"])
         self.pace.restart()
 
@@ -217,9 +212,7 @@ class Training:
         if self.first:
             tensors, values = self.stepper.state()
             if self.monitors.probe is not None:
-                tensors |= {
-                    f"probe/{name}": value for name, value in self.monitors.probe.state_dict().items()
-                }
+                tensors |= {f"probe/{name}": value for name, value in self.monitors.probe.state_dict().items()}
             self.writer.save(
                 done,
                 tensors,
@@ -246,16 +239,12 @@ class Training:
                     self.out / "bad-files.txt",
                     "".join(f"{name}: {why}\n" for name, why in sorted(bad.items())),
                 )
-                say(
-                    f"{len(bad)} bad file(s) were replaced by other images. They are listed in {self.out / 'bad-files.txt'}."
-                )
+                say(f"{len(bad)} bad file(s) were replaced by other images. See {self.out / 'bad-files.txt'}.")
             limit = limiting_stage(self.pace.totals)
             seconds = {**self.pace.totals, "evaluation": self._evaluating_seconds}
             scores = self.folder.record.get("scores", {}) | outputs
             self.folder.update({"seconds": seconds, "limit": limit, "bad_files": len(bad), "scores": scores})
             shutil.rmtree(self.out / SCRATCH, ignore_errors=True)
             self.task.encoder.save(self.out / WEIGHTS_FILE)
-            say(
-                f"The limit was the {limit} stage: {REMEDIES[limit]}.\nThe backbone is in {self.out / WEIGHTS_FILE}."
-            )
+            say(f"The limit was the {limit} stage: {REMEDIES[limit]}.\nThe backbone is in {self.out / WEIGHTS_FILE}.")
         self.team.highest(0)

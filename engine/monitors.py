@@ -67,17 +67,12 @@ class Alarms:
             "the embeddings vary in only one or two directions": values.get("effective_rank", math.inf)
             < self._lowest_rank,
             "few prototypes are in use": values.get("prototype_use", 1) < LOWEST_PROTOTYPE_USE,
-            "the loss sits at that of guessing": chance is not None
-            and abs(values["loss"] / chance - 1) < AT_CHANCE,
+            "the loss sits at that of guessing": chance is not None and abs(values["loss"] / chance - 1) < AT_CHANCE,
         }
         for sign, seen in signs.items():
             self._streaks[sign] = self._streaks[sign] + 1 if seen and step > self._grace else 0
         lasting = [sign for sign in signs if self._streaks[sign] == PATIENCE]
-        return (
-            f"ALARM, collapse at step {step}: {', and '.join(lasting)}. Remedy: {self._remedy}."
-            if lasting
-            else None
-        )
+        return f"ALARM, collapse at step {step}: {', and '.join(lasting)}. Remedy: {self._remedy}." if lasting else None
 
 
 class OnlineProbe(nn.Module):
@@ -100,16 +95,12 @@ class OnlineProbe(nn.Module):
         labels = self.labels[ids]
         known = (labels >= 0).float()
         features = features.float().nan_to_num(0, 0, 0)
-        features = F.pad(
-            (features - features.mean(0)) / (features.std(0, correction=0) + 1e-6), (0, 1), value=1.0
-        )
+        features = F.pad((features - features.mean(0)) / (features.std(0, correction=0) + 1e-6), (0, 1), value=1.0)
         shares = (features @ self.weight.T).softmax(1)
         tally = torch.stack([(shares.argmax(1) == labels).sum(), known.sum()])
         self._tally = tally if self._tally is None else self._tally + tally
         errors = shares.scatter_add_(1, labels.clamp_min(0)[:, None], -known[:, None]) * known[:, None]
-        self.weight.sub_(
-            self.velocity.mul_(0.9).addmm_(errors.T, features, alpha=1 / len(ids)), alpha=PROBE_RATE
-        )
+        self.weight.sub_(self.velocity.mul_(0.9).addmm_(errors.T, features, alpha=1 / len(ids)), alpha=PROBE_RATE)
 
     def accuracy(self) -> Tensor:
         """In percent, since the last call."""
@@ -121,14 +112,10 @@ class OnlineProbe(nn.Module):
 class Monitors:
     """They read a method's outputs and its backbone's features, and stay out of the method."""
 
-    def __init__(
-        self, method: Method, labels: Tensor | None, settings: Monitoring, device: torch.device
-    ) -> None:
+    def __init__(self, method: Method, labels: Tensor | None, settings: Monitoring, device: torch.device) -> None:
         self._alarms = Alarms(method)
         labelled = settings.probe and labels is not None and bool(labels.max() > 0)
-        self.probe = (
-            OnlineProbe(labels, method.backbone.width).to(device) if labelled and labels is not None else None
-        )
+        self.probe = OnlineProbe(labels, method.backbone.width).to(device) if labelled and labels is not None else None
         self._features: Tensor | None = None
         self._latest: Tensor | None = None
         method.backbone.register_forward_hook(self._tap)
@@ -141,9 +128,7 @@ class Monitors:
         """After each step. The backbone's first rows are the batch's first view."""
         features, self._features = self._features, None
         if features is not None:
-            self._latest = (
-                features[: len(batch)].flatten(2).mean(2) if features.ndim > 2 else features[: len(batch)]
-            )
+            self._latest = features[: len(batch)].flatten(2).mean(2) if features.ndim > 2 else features[: len(batch)]
             if self.probe is not None:  # every rank holds the same probe
                 self.probe(gather(batch.ids), gather(self._latest))
 
@@ -163,7 +148,7 @@ class Monitors:
         if self.probe is not None and self._latest is not None:
             values["online_probe"] = self.probe.accuracy()
         numbers = {name: value.item() for name, value in values.items()}
-        alarm = self._alarms.check(step, numbers, output.chance)
+        alarm = None if output.settling else self._alarms.check(step, numbers, output.chance)
         return {name: value if math.isfinite(value) else None for name, value in numbers.items()} | (
             {"alarm": alarm} if alarm else {}
         )

@@ -26,8 +26,8 @@ class Optimising(Settings):
     lars: Literal["simclr", "byol", "swav", "lewel", "clipped"] = "byol"
     lr: NonNegativeFloat = 0.001  # the peak, at a batch of 256
     scaling: Literal["linear", "sqrt", "none"] = "linear"  # with the batch size
-    momentum: float = Field(0.9, gt=0, lt=1)
-    second_momentum: float = Field(0.999, ge=0, lt=1)  # AdamW's β₂
+    momentum: float = Field(default=0.9, gt=0, lt=1)
+    second_momentum: float = Field(default=0.999, ge=0, lt=1)  # AdamW's β₂
     nesterov: bool = False
     weight_decay: NonNegativeFloat = 0.0
     final_weight_decay: NonNegativeFloat | None = None  # reached along a cosine; default: no change
@@ -46,9 +46,7 @@ class Optimising(Settings):
 class Continuing(Settings):
     """How a run that starts from `weights` protects them."""
 
-    head_steps: NonNegativeInt | None = (
-        None  # in which only new heads learn; default: a fifth of the run, up to 1,000
-    )
+    head_steps: NonNegativeInt | None = None  # in which only new heads learn; default: a fifth of the run, up to 1,000
     backbone_share: Share = 0.03  # of the learning rate
     keep_statistics: bool = True  # of the backbone's batch norm
 
@@ -60,9 +58,7 @@ def learning_rate(settings: Optimising, setup: Setup, step: int) -> float:
     if step < warmup:
         return peak * (settings.first_share + (1 - settings.first_share) * (step + 1) / warmup)
     if settings.schedule == "steps":
-        return peak * settings.drop ** sum(
-            step >= round(share * setup.steps) for share in settings.milestones
-        )
+        return peak * settings.drop ** sum(step >= round(share * setup.steps) for share in settings.milestones)
     if settings.per_epoch:
         step = max(step - step % setup.steps_per_epoch, warmup)
     progress = (step - warmup) / (setup.steps - warmup)
@@ -77,14 +73,10 @@ def weight_decay(settings: Optimising, setup: Setup, step: int) -> float:
     return final + (settings.weight_decay - final) * (1 + math.cos(math.pi * step / setup.steps)) / 2
 
 
-def build_optimiser(
-    method: Method, settings: Optimising, backbone_share: float = 1.0
-) -> torch.optim.Optimizer:
+def build_optimiser(method: Method, settings: Optimising, backbone_share: float = 1.0) -> torch.optim.Optimizer:
     """All three are fused, which lets a flag on the device skip a step. Each group has its `share` of the rate."""
     parts = {method.backbone: {"share": backbone_share}} | method.optimiser_settings()
-    special = {
-        parameter: tuple(own.items()) for part, own in parts.items() for parameter in part.parameters()
-    }
+    special = {parameter: tuple(own.items()) for part, own in parts.items() for parameter in part.parameters()}
     members: dict[tuple[bool, tuple[Any, ...]], list[torch.nn.Parameter]] = {}
     for parameter in method.parameters():
         if parameter.requires_grad:
@@ -97,9 +89,7 @@ def build_optimiser(
     for group in groups:
         group["share"] *= 1.0 if group["adapt"] else settings.vector_share
     if settings.name == "adamw":
-        return torch.optim.AdamW(
-            groups, settings.lr, betas=(settings.momentum, settings.second_momentum), fused=True
-        )
+        return torch.optim.AdamW(groups, settings.lr, betas=(settings.momentum, settings.second_momentum), fused=True)
     optimiser = (
         LARS(groups, settings.lr, settings.momentum, **LARS_VARIANTS[settings.lars])
         if settings.name == "lars"

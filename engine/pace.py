@@ -16,16 +16,14 @@ REMEDIES = {
 
 
 class Pace:
-    def __init__(self, stage_seconds: Counter[str], batch_size: int) -> None:
+    def __init__(self, stage_seconds: dict[str, float], batch_size: int) -> None:
         self._stages, self._batch_size = stage_seconds, batch_size
-        self.totals: Counter[str] = (
-            Counter()
-        )  # wall time by stage; a wait is split among the stages behind it
+        self.totals: Any = Counter()  # wall time by stage; a wait is split among the stages behind it
         self.restart()
 
     def restart(self) -> None:
         self._started, self._waited, self._steps = time.perf_counter(), 0.0, 0
-        self._stages_before = Counter(dict(self._stages))
+        self._stages_before = dict(self._stages)
 
     def timed(self, batches: Iterable[Any]) -> Iterator[Any]:
         asked = time.perf_counter()
@@ -38,13 +36,11 @@ class Pace:
     def read(self) -> dict[str, Any]:
         """Since the last restart."""
         elapsed = time.perf_counter() - self._started
-        stages = Counter(dict(self._stages)) - self._stages_before
+        stages = {name: seconds - self._stages_before.get(name, 0) for name, seconds in dict(self._stages).items()}
         # Augmentation runs in the step's own thread; the other stages run ahead, and cost only the rest of the wait.
-        shares = Counter(
-            {"model": elapsed - self._waited, "augment": min(stages.pop("augment", 0), self._waited)}
-        )
+        shares = Counter({"model": elapsed - self._waited, "augment": min(stages.pop("augment", 0), self._waited)})
         for stage, seconds in stages.items():
-            shares[stage] = (self._waited - shares["augment"]) * seconds / stages.total()
+            shares[stage] = (self._waited - shares["augment"]) * seconds / (sum(stages.values()) or 1)
         self.totals.update(shares)
         return {
             "samples_per_second": self._steps * self._batch_size / elapsed,
@@ -53,7 +49,7 @@ class Pace:
         }
 
 
-def limiting_stage(seconds: Counter[str]) -> str:
-    if seconds["model"] >= (1 - STARVED) * seconds.total():
+def limiting_stage(seconds: dict[str, float]) -> str:
+    if seconds.get("model", 0) >= (1 - STARVED) * sum(seconds.values()):
         return "model"
     return max((stage for stage in seconds if stage != "model"), key=lambda stage: seconds[stage])

@@ -1,7 +1,6 @@
 """Gathering what a run's report shows."""
 
 import json
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +37,8 @@ def report_page(run: Path, data: Path | None = None, val: Path | None = None) ->
             "method": settings["method"]["name"],
             "backbone": settings["weights"] or settings["backbone"],
             "data": f"{settings['data']}, {record['data']['samples']:,} samples",
-            "steps": f"{metrics[-1]['step'] if metrics else 0:,} of {record['steps']:,}, at a batch of {settings['batch_size']}",
+            "steps": f"{metrics[-1]['step'] if metrics else 0:,} of {record['steps']:,}",
+            "batch size": settings["batch_size"],
             "hardware": f"{record['ranks']} × {record['device']}, {record['precision']}",
             "loader": record["loader"],
         },
@@ -49,7 +49,7 @@ def report_page(run: Path, data: Path | None = None, val: Path | None = None) ->
         "settings": (run / "config.yaml").read_text(encoding="utf-8"),
     }
     if seconds:
-        limit = limiting_stage(Counter({stage: seconds[stage] for stage in REMEDIES if stage in seconds}))
+        limit = limiting_stage({stage: seconds[stage] for stage in REMEDIES if stage in seconds})
         sections |= {
             "time": figures.time_bars(seconds),
             "limit": f"The limit was the {limit} stage: {REMEDIES[limit]}.",
@@ -74,21 +74,15 @@ def _image_sections(run: Path, record: dict[str, Any], data: Path | None, val: P
     source = open_source(data or as_launched(settings["data"]))
     views = [View(**view) for view in settings["views"].values()]
     feed = ImageFeed(source, views, encoder.preprocessing, device, loading=Loading(resident=False))
-    sections = {
-        "views": figures.inline(
-            view_sheet(feed, Order(len(source), min(SHOWN_IMAGES, len(source)), settings["seed"]))
-        )
+    sections: dict[str, Any] = {
+        "views": figures.inline(view_sheet(feed, Order(len(source), min(SHOWN_IMAGES, len(source)), settings["seed"])))
     }
     if len(source.classes) > 1:
         val = val or (as_launched(settings["val"]) if settings["val"] else None)
         encoders = {"random weights": untrained_baseline(encoder, source, device)}
-        if start := settings["weights"] or (
-            settings["backbone"] if is_public_name(settings["backbone"]) else None
-        ):
+        if start := settings["weights"] or (settings["backbone"] if is_public_name(settings["backbone"]) else None):
             start = as_launched(start) if as_launched(start).exists() else start
-            encoders["source weights"] = load_image_encoder(
-                start, encoder.preprocessing, settings["backbone"]
-            )
+            encoders["source weights"] = load_image_encoder(start, encoder.preprocessing, settings["backbone"])
         sections["compared"] = report.side_by_side(
             encoders | {"trained": encoder}, LabelledPair(source, open_source(val) if val else None), device
         )

@@ -71,14 +71,8 @@ class RunFolder:
         elif self.is_finished or saved_steps(self.path):
             self.record = json.loads(record.read_text())
             if changes := _differences(self.record, settings, data):
-                state = (
-                    "a finished run, which is never overwritten"
-                    if self.is_finished
-                    else "a run that cannot resume"
-                )
-                raise UserError(
-                    f"{self.path} holds {state}. Choose another --out. What differs: {'; '.join(changes)}."
-                )
+                state = "a finished run, which is never overwritten" if self.is_finished else "a run that cannot resume"
+                raise UserError(f"{self.path} holds {state}. Choose another --out. What differs: {'; '.join(changes)}.")
 
     def begin(self, step: int, record: dict[str, Any]) -> None:
         """Write down the run, and drop the logs of steps that are about to be repeated."""
@@ -136,9 +130,7 @@ def _differences(record: dict[str, Any], settings: dict[str, Any], data: dict[st
         if key.split(".")[0] not in FREE_SETTINGS and (key in before or key.startswith("views."))
     ]
     changes = [
-        f"{key} was {before.get(key)!r}, now {now.get(key)!r}"
-        for key in keys
-        if before.get(key) != now.get(key)
+        f"{key} was {before.get(key)!r}, now {now.get(key)!r}" for key in keys if before.get(key) != now.get(key)
     ]
     if record["data"]["samples"] != data["samples"]:
         changes.insert(0, f"the data had {record['data']['samples']:,} samples, now {data['samples']:,}")

@@ -48,27 +48,21 @@ class Stepper:
         method.to(device, torch.float64 if config.precision == "fp64" else None).train()
         for layer in method.modules():
             if isinstance(layer, nn.Conv2d):
-                layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-            compiled = (
-                device.type == "cuda" and config.chunks == 1 if config.compile is None else config.compile
-            )
+                layer.to(memory_format=torch.channels_last)
+            compiled = device.type == "cuda" and config.chunks == 1 if config.compile is None else config.compile
             if isinstance(layer, Backbone) and compiled:
                 layer.compile_passes()
 
         self.method, self._settings, self._accelerator = method, config.optimiser, accelerator
         continuing = config.continuing if method.backbone.pretrained else None
-        self.optimiser = build_optimiser(
-            method, config.optimiser, continuing.backbone_share if continuing else 1.0
-        )
+        self.optimiser = build_optimiser(method, config.optimiser, continuing.backbone_share if continuing else 1.0)
         self._head_steps = 0
         if continuing:
             usual = min(method.setup.steps // 5, LONGEST_HEAD_WARMUP)
             self._head_steps = usual if continuing.head_steps is None else continuing.head_steps
         self._model = accelerator.prepare_model(method) if accelerator else method
         self._scaler = accelerator.scaler if accelerator else None
-        self._parameters = [
-            parameter for group in self.optimiser.param_groups for parameter in group["params"]
-        ]
+        self._parameters = [parameter for group in self.optimiser.param_groups for parameter in group["params"]]
         self._guard = StatisticsGuard(method)
         self.skipped = torch.zeros((), device=device)  # steps that had a non-finite gradient
         self.rate = 0.0
@@ -113,13 +107,11 @@ class Stepper:
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Tensors, and values for JSON."""
-        names = {parameter: name for name, parameter in self.method.named_parameters()}
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self.method.named_parameters()}
         tensors = {f"method/{name}": value for name, value in self.method.state_dict().items()}
         for parameter, state in self.optimiser.state.items():
             tensors |= {f"optimiser/{names[parameter]}/{key}": value for key, value in state.items()}
-        return tensors | {"skipped": self.skipped}, {
-            "scaler": self._scaler.state_dict() if self._scaler else None
-        }
+        return tensors | {"skipped": self.skipped}, {"scaler": self._scaler.state_dict() if self._scaler else None}
 
     def restore(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:
         self.method.load_state_dict(section(tensors, "method/"))

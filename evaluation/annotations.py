@@ -20,7 +20,7 @@ class Annotated:
 
 
 def read_annotations(where: Path, splits: tuple[str, ...]) -> list[Annotated]:
-    """A COCO JSON file, a VOC split's text file, or a VOC folder, of which the first of `splits` that exists is taken."""
+    """A COCO JSON file, a VOC split's text file, or the first of `splits` that a VOC folder has."""
     if not where.exists():
         raise UserError(f"{where} does not exist.")
     if where.is_dir():
@@ -28,9 +28,7 @@ def read_annotations(where: Path, splits: tuple[str, ...]) -> list[Annotated]:
         pictures = _read_voc(where, lists[0] if lists else None)
     else:
         pictures = (
-            _read_coco(where)
-            if where.suffix.lower() == ".json"
-            else _read_voc(where.absolute().parents[2], where)
+            _read_coco(where) if where.suffix.lower() == ".json" else _read_voc(where.absolute().parents[2], where)
         )
     if not any(picture.objects for picture in pictures):
         raise UserError(f"{where} holds no boxes.")
@@ -48,13 +46,10 @@ def _read_voc(root: Path, listing: Path | None) -> list[Annotated]:
             f"{root} is not in Pascal VOC's layout (Annotations, JPEGImages). For COCO, give the JSON file."
         )
     files = {
-        name.rpartition(".")[0]: root / "JPEGImages" / name
-        for name in walk(str(root / "JPEGImages"), is_image_name)
+        name.rpartition(".")[0]: root / "JPEGImages" / name for name in walk(str(root / "JPEGImages"), is_image_name)
     }
     pictures = []
-    for key in (
-        [line.strip() for line in read_text(listing).splitlines() if line.strip()] if listing else files
-    ):
+    for key in [line.strip() for line in read_text(listing).splitlines() if line.strip()] if listing else files:
         xml = root / "Annotations" / f"{key}.xml"
         if key not in files:
             raise UserError(f"{listing} names {key!r}, which is not in {root / 'JPEGImages'}.")
@@ -90,9 +85,7 @@ def _read_coco(path: Path) -> list[Annotated]:
         raise UserError(f"{path} is not a COCO annotation file: {type(error).__name__} {error}.") from error
     split, here = path.stem.rpartition("_")[2], path.absolute().parent
     folders = [
-        base / name
-        for base in (here, here.parent)
-        for name in ("", split, "images", f"images/{split}", "JPEGImages")
+        base / name for base in (here, here.parent) for name in ("", split, "images", f"images/{split}", "JPEGImages")
     ]
     first = next(iter(files.values()), "")
     folder = next((folder for folder in folders if (folder / first).is_file()), None)

@@ -21,8 +21,7 @@ def agreement(clusters: Tensor, labels: Tensor, matched: bool = True) -> dict[st
     """NMI and ARI, and with `matched` ACC, which pairs clusters with classes one to one. All are in percent."""
     rows, columns, counts = contingency(clusters.cpu(), labels.cpu())
     together, in_clusters, in_classes = (
-        (sizes * (sizes - 1) / 2).sum().item()
-        for sizes in (counts, rows.bincount(counts), columns.bincount(counts))
+        (sizes * (sizes - 1) / 2).sum().item() for sizes in (counts, rows.bincount(counts), columns.bincount(counts))
     )
     expected = in_clusters * in_classes / max(len(labels) * (len(labels) - 1) / 2, 1)
     most = (in_clusters + in_classes) / 2

@@ -30,8 +30,7 @@ def read_picture(path: Path, encoder: ImageEncoder, device: torch.device) -> Ten
 def normalised(picture: Tensor, encoder: ImageEncoder, size: Iterable[int]) -> Tensor:
     """(1, channels, *size)."""
     mean, std = (
-        picture.new_tensor(values)[:, None, None]
-        for values in vars(encoder.preprocessing.statistics).values()
+        picture.new_tensor(values)[:, None, None] for values in vars(encoder.preprocessing.statistics).values()
     )
     return (F.interpolate(picture[None], tuple(size), mode="bilinear", antialias=True) - mean) / std
 

@@ -1,4 +1,4 @@
-"""Detection transfer: fine-tune torchvision's Faster R-CNN, or Mask R-CNN where there are masks, and score as COCO does."""
+"""Detection: fine-tune torchvision's Faster R-CNN, or Mask R-CNN where there are masks, and score as COCO does."""
 
 import contextlib
 import io
@@ -22,9 +22,7 @@ from .image_encoder import ImageEncoder
 from .supervised import fit, shuffled, trainable_copy
 
 INSTALL = "pip install pycocotools"
-coco, coco_eval, coco_mask = (
-    import_extra(f"pycocotools.{part}", INSTALL) for part in ("coco", "cocoeval", "mask")
-)
+coco, coco_eval, coco_mask = (import_extra(f"pycocotools.{part}", INSTALL) for part in ("coco", "cocoeval", "mask"))
 STRIDES = (4, 8, 16, 32)
 LEVELS = [str(stride) for stride in STRIDES]
 BATCH, HEAD_RATE, REGIONS = 2, 5e-4, 128
@@ -37,9 +35,7 @@ class Pyramid(nn.Module):
         super().__init__()
         self.backbone, self.out_channels = backbone, min(max(backbone.width // 4, 64), 256)
         with evaluating(backbone):
-            self.fpn = FeaturePyramidNetwork(
-                [level.shape[1] for level in self._levels(example)], self.out_channels
-            )
+            self.fpn = FeaturePyramidNetwork([level.shape[1] for level in self._levels(example)], self.out_channels)
 
     def _levels(self, images: Tensor) -> list[Tensor]:
         maps = self.backbone.maps(images)
@@ -52,15 +48,11 @@ class Pyramid(nn.Module):
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         return self.fpn(
-            OrderedDict(
-                zip(LEVELS, self._levels(images.contiguous(memory_format=torch.channels_last)), strict=True)
-            )
+            OrderedDict(zip(LEVELS, self._levels(images.contiguous(memory_format=torch.channels_last)), strict=True))
         )
 
 
-def build_detector(
-    encoder: ImageEncoder, classes: int, masks: bool, size: int, device: torch.device
-) -> nn.Module:
+def build_detector(encoder: ImageEncoder, classes: int, masks: bool, size: int, device: torch.device) -> nn.Module:
     """It normalises as the backbone was trained to expect, and keeps the backbone's batch-norm statistics."""
     backbone, preprocessing = trainable_copy(encoder, device).backbone, encoder.preprocessing
     backbone.keeps_statistics = True
@@ -86,9 +78,7 @@ def _encoded_mask(segmentation: Any, height: int, width: int) -> dict[str, Any]:
     if isinstance(segmentation, list):  # polygons
         return coco_mask.merge(coco_mask.frPyObjects(segmentation, height, width))
     return (
-        coco_mask.frPyObjects(segmentation, height, width)
-        if isinstance(segmentation["counts"], list)
-        else segmentation
+        coco_mask.frPyObjects(segmentation, height, width) if isinstance(segmentation["counts"], list) else segmentation
     )
 
 
@@ -139,9 +129,7 @@ def mean_average_precision(
         wanted = coco.COCO()
         wanted.dataset = {
             "info": {},
-            "images": [
-                {"id": image, "height": height, "width": width} for image, (height, width) in enumerate(sizes)
-            ],
+            "images": [{"id": image, "height": height, "width": width} for image, (height, width) in enumerate(sizes)],
             "categories": [{"id": number} for number in numbers.values()],
             "annotations": [each | {"id": number} for number, each in enumerate(objects, 1)],
         }
@@ -156,9 +144,7 @@ def mean_average_precision(
 def _detections(output: dict[str, Tensor], image: int) -> list[dict[str, Any]]:
     boxes = torch.cat([output["boxes"][:, :2], output["boxes"][:, 2:] - output["boxes"][:, :2]], 1)
     rows = zip(boxes.tolist(), output["labels"].tolist(), output["scores"].tolist(), strict=True)
-    found = [
-        {"image_id": image, "bbox": box, "category_id": label, "score": score} for box, label, score in rows
-    ]
+    found = [{"image_id": image, "bbox": box, "category_id": label, "score": score} for box, label, score in rows]
     for each, mask in zip(found, output.get("masks", ()), strict=False):
         each["segmentation"] = coco_mask.encode(np.asfortranarray((mask[0] > 0.5).byte().cpu().numpy()))
     return found
@@ -210,7 +196,6 @@ def detect(
     scores: dict[str, Any] = mean_average_precision(val, sizes, found, numbers, "bbox")
     if masks:
         scores |= {
-            f"mask_{name}": value
-            for name, value in mean_average_precision(val, sizes, found, numbers, "segm").items()
+            f"mask_{name}": value for name, value in mean_average_precision(val, sizes, found, numbers, "segm").items()
         }
     return scores | {"detector": "Mask R-CNN" if masks else "Faster R-CNN"}

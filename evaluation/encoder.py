@@ -36,15 +36,11 @@ def read_weights(where: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
             raise UserError(f"{where} holds no {WEIGHTS_FILE} and no checkpoint.")
         where = candidates[-1]
     if where.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt", ".pkl"):
-        raise UserError(
-            f"{where} is a pickle, which can run code when it is read. Convert it to safetensors first."
-        )
+        raise UserError(f"{where} is a pickle, which can run code when it is read. Convert it to safetensors first.")
     tensors, description = read_tensors(where)
     if "step" in description:
         tensors = {
-            name.removeprefix(IN_CHECKPOINT): value
-            for name, value in tensors.items()
-            if name.startswith(IN_CHECKPOINT)
+            name.removeprefix(IN_CHECKPOINT): value for name, value in tensors.items() if name.startswith(IN_CHECKPOINT)
         }
     return tensors, description.get("encoder", {})
 
@@ -53,13 +49,9 @@ def load_strictly(net: nn.Module, tensors: Mapping[str, Tensor], origin: object)
     """Every weight of `net` must be there with its shape, and nothing else: a partial load is an error."""
     wanted = net.state_dict()
     faults = {
-        "missing": [
-            name for name in wanted if name not in tensors and not name.endswith("num_batches_tracked")
-        ],
+        "missing": [name for name in wanted if name not in tensors and not name.endswith("num_batches_tracked")],
         "unexpected": [name for name in tensors if name not in wanted],
-        "of another shape": [
-            name for name in wanted if name in tensors and tensors[name].shape != wanted[name].shape
-        ],
+        "of another shape": [name for name in wanted if name in tensors and tensors[name].shape != wanted[name].shape],
     }
     if found := [f"{len(names)} {fault}, such as {names[0]}" for fault, names in faults.items() if names]:
         raise UserError(f"The weights in {origin} do not fit the backbone: {'; '.join(found)}.")
@@ -70,7 +62,7 @@ def load_strictly(net: nn.Module, tensors: Mapping[str, Tensor], origin: object)
 def evaluating(network: nn.Module) -> Iterator[None]:
     """Evaluation mode without gradients. Compiled passes run eagerly, sparing a compilation for each batch size."""
     was_training = network.training
-    compiled = [
+    compiled: list[tuple[nn.Module, dict[str, Any]]] = [
         (layer, {name: vars(layer).pop(name) for name in ("pooled", "last_map") if name in vars(layer)})
         for layer in network.modules()
     ]

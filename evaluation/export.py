@@ -51,9 +51,7 @@ def export(encoder: ImageEncoder, target: str, out: Path) -> list[Path]:
     """`out` is a new folder, or a weights file, beside which the other files go. Returns all that were written."""
     is_file = out.suffix.lower() in ALL_SUFFIXES and target != "transformers"
     if is_file and out.suffix not in SUFFIXES[target]:
-        raise UserError(
-            f"An export to {target} is a folder, or a file that ends in {' or '.join(SUFFIXES[target])}."
-        )
+        raise UserError(f"An export to {target} is a folder, or a file that ends in {' or '.join(SUFFIXES[target])}.")
     encoder.backbone.cpu().eval()
     generator, (channels, size) = (
         torch.Generator().manual_seed(0),
@@ -69,17 +67,11 @@ def export(encoder: ImageEncoder, target: str, out: Path) -> list[Path]:
         reloaded = WRITERS[target](encoder, weights, example)
         expected = encoder.backbone(example)
         if reloaded and (reloaded(example) - expected).abs().max() > 1e-3 * expected.abs().max():
-            raise UserError(
-                f"{encoder.architecture.name} gives other features in {target}. Export it to onnx."
-            )
+            raise UserError(f"{encoder.architecture.name} gives other features in {target}. Export it to onnx.")
 
-        written = {
-            path: (out.parent if is_file else out) / path.name for path in sorted(Path(temporary).iterdir())
-        }
+        written = {path: (out.parent if is_file else out) / path.name for path in sorted(Path(temporary).iterdir())}
         if is_file:  # these would claim general names in a folder that is not ours
-            written = {
-                path: place for path, place in written.items() if path.name.startswith(weights.stem + ".")
-            }
+            written = {path: place for path, place in written.items() if path.name.startswith(weights.stem + ".")}
         for place in written.values():
             refuse_existing(place)
         for path, place in written.items():
@@ -93,9 +85,7 @@ def _network(encoder: ImageEncoder, library: str) -> dict[str, Any]:
     name = architecture.name.removeprefix(vision.TIMM)
     native = name == "small" if library == "torchvision" else architecture.name.startswith(vision.TIMM)
     if not (native or vision.TORCHVISION_RESNET.fullmatch(name)):
-        raise UserError(
-            f"{library} has no network like {architecture.name}. Export it to onnx, or to its own library."
-        )
+        raise UserError(f"{library} has no network like {architecture.name}. Export it to onnx, or to its own library.")
     return {
         "library": library,
         "name": name,
@@ -116,9 +106,7 @@ def _torchvision(encoder: ImageEncoder, weights: Path, example: Tensor) -> Reloa
 
 def _timm(encoder: ImageEncoder, weights: Path, example: Tensor) -> Reloaded:
     network, card = _network(encoder, "timm"), preprocessing_card(encoder)
-    if not (
-        encoder.front or network["name"].endswith(networks.CIFAR_STEM)
-    ):  # timm's own config cannot say these
+    if not (encoder.front or network["name"].endswith(networks.CIFAR_STEM)):  # timm's own config cannot say these
         inputs = {
             "input_size": [card["channels"], card["size"], card["size"]],
             "interpolation": "bilinear",
@@ -153,10 +141,9 @@ def _transformers(encoder: ImageEncoder, weights: Path, example: Tensor) -> None
 
 def _onnx(encoder: ImageEncoder, weights: Path, example: Tensor) -> Reloaded:
     _, runtime = (
-        import_extra(name, "pip install onnx onnxscript onnxruntime")
-        for name in ("onnxscript", "onnxruntime")
+        import_extra(name, "pip install onnx onnxscript onnxruntime") for name in ("onnxscript", "onnxruntime")
     )
-    names = {"input_names": ["images"], "output_names": ["features"]}
+    names: Any = {"input_names": ["images"], "output_names": ["features"]}
     shapes = ({0: torch.export.Dim("batch")},)
     torch.onnx.export(
         encoder.backbone,
@@ -166,7 +153,7 @@ def _onnx(encoder: ImageEncoder, weights: Path, example: Tensor) -> Reloaded:
         external_data=False,
         verbose=False,
         **names,
-    )  # type: ignore[arg-type]
+    )
     session = runtime.InferenceSession(weights, providers=["CPUExecutionProvider"])
     return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
 
@@ -190,9 +177,7 @@ def _detectron2(encoder: ImageEncoder, weights: Path, example: Tensor) -> None:
         raise UserError(
             f"Detectron2 takes a plain ResNet with the 7×7 stem and no front, and this is {encoder.architecture.name}."
         )
-    model = {
-        detectron2_name(name): value for name, value in _state(encoder).items() if "num_batches" not in name
-    }
+    model = {detectron2_name(name): value for name, value in _state(encoder).items() if "num_batches" not in name}
     torch.save({"model": model, "__author__": "viewmill", "matching_heuristics": True}, weights)
     card, depth = preprocessing_card(encoder), int(match[1])
     # Detectron2's defaults differ on the colour order, the scale, the stride and the norm, and load without complaint.

@@ -118,17 +118,13 @@ class LabelledPair:
         numbers = {name: number for number, name in enumerate(train.classes)}
         if unknown := [name for name in self.val.classes if name not in numbers]:
             raise UserError(f"{self.val.path} has classes that {train.path} lacks: {', '.join(unknown[:5])}.")
-        self.val_labels = np.array([*(numbers[name] for name in self.val.classes), UNLABELLED])[
-            self.val.labels
-        ]
+        self.val_labels = np.array([*(numbers[name] for name in self.val.classes), UNLABELLED])[self.val.labels]
         self.train_ids, self.val_ids = (
             np.flatnonzero(train.labels != UNLABELLED),
             np.flatnonzero(self.val_labels != UNLABELLED),
         )
         if val is None:
-            held_out = np.random.default_rng(0).permutation(len(self.train_ids)) < HELD_OUT_SHARE * len(
-                self.train_ids
-            )
+            held_out = np.random.default_rng(0).permutation(len(self.train_ids)) < HELD_OUT_SHARE * len(self.train_ids)
             self.train_ids, self.val_ids = self.train_ids[~held_out], self.train_ids[held_out]
 
     def embed(
@@ -160,7 +156,5 @@ def _labelled(
     samples: int | None,
     block: int | None,
 ) -> Labelled:
-    kept, features = embed(
-        encoder, source, device, ids[sample_ids(len(ids), samples)] if samples else ids, block
-    )
+    kept, features = embed(encoder, source, device, ids[sample_ids(len(ids), samples)] if samples else ids, block)
     return Labelled(features, torch.tensor(labels, dtype=torch.long, device=device)[kept])

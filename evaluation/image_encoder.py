@@ -34,17 +34,13 @@ class ImageEncoder(Encoder):
     def with_front(self, name: FrontName | None) -> "ImageEncoder":
         if name is not None:
             if self.preprocessing.format.channels != 3:
-                raise UserError(
-                    f"The {name} front takes RGB images, but the data is {self.preprocessing.format}."
-                )
+                raise UserError(f"The {name} front takes RGB images, but the data is {self.preprocessing.format}.")
             statistics = self.preprocessing.statistics
             self.front, self.backbone.front = name, Front(name, statistics.mean, statistics.std)
         return self
 
     @classmethod
-    def untrained(
-        cls, network: str | nn.Module | Architecture, preprocessing: Preprocessing
-    ) -> "ImageEncoder":
+    def untrained(cls, network: str | nn.Module | Architecture, preprocessing: Preprocessing) -> "ImageEncoder":
         channels = preprocessing.format.channels
         if isinstance(network, nn.Module):
             return cls(Backbone(network), Architecture(vision.CUSTOM, channels), preprocessing)
@@ -58,9 +54,7 @@ class ImageEncoder(Encoder):
             return self.untrained(self.architecture, self.preprocessing).with_front(self.front).check_sizes()
 
     def check_sizes(self, sizes: Iterable[int] = ()) -> "ImageEncoder":
-        vision.measure_width(
-            self.backbone, self.preprocessing.format.channels, sizes or [self.preprocessing.size]
-        )
+        vision.measure_width(self.backbone, self.preprocessing.format.channels, sizes or [self.preprocessing.size])
         return self
 
     @property
@@ -114,9 +108,7 @@ def load_image_encoder(
     return encoder.check_sizes()
 
 
-def _load_file(
-    path: Path, wanted: Preprocessing | None, backbone: str, network: nn.Module | None
-) -> ImageEncoder:
+def _load_file(path: Path, wanted: Preprocessing | None, backbone: str, network: nn.Module | None) -> ImageEncoder:
     tensors, description = read_weights(path)
     if description.get("domain", "images") != "images":
         raise UserError(f"{path} holds an encoder of {description['domain']}, not of images.")
@@ -126,17 +118,13 @@ def _load_file(
         preprocessing = Preprocessing(
             PixelFormat(**stored["format"]), statistics, stored["size"], stored["centre_share"]
         )
-        encoder = ImageEncoder.untrained(
-            network or Architecture(**description["architecture"]), preprocessing
-        )
+        encoder = ImageEncoder.untrained(network or Architecture(**description["architecture"]), preprocessing)
         encoder.with_front(description["front"])
     elif network or backbone:
         foreign = IMAGENET if wanted is None or wanted.format == RGB else wanted
         encoder = ImageEncoder.untrained(network or backbone, foreign)
         own = encoder.backbone.net.state_dict()
-        tensors = {
-            name: value for name, value in tensors.items() if name in own or not name.startswith(CLASSIFIERS)
-        }
+        tensors = {name: value for name, value in tensors.items() if name in own or not name.startswith(CLASSIFIERS)}
     else:
         raise UserError(f"{path} does not say which network it is for. Name it with --backbone.")
     load_strictly(encoder.backbone.net, tensors, path)
@@ -165,6 +153,8 @@ def _load_public(name: str, wanted: Preprocessing | None) -> ImageEncoder:
 def _from_timm(config: dict[str, Any], weights: Path, wanted: Preprocessing | None) -> ImageEncoder:
     """timm adapts the first layer to other bands than RGB, whose statistics are then the data's own."""
     card = config["pretrained_cfg"]
+    if card["input_size"][0] != 3:  # timm would replace the first layer with a random one, in silence
+        raise ValueError("timm can only start from RGB weights. Give the run itself.")
     statistics = Statistics(tuple(card["mean"]), tuple(card["std"]))
     preprocessing = Preprocessing(RGB, statistics, card["input_size"][-1], card.get("crop_pct", 0.875))
     if wanted and wanted.format not in (RGB, PixelFormat(1, 8)):
@@ -172,7 +162,12 @@ def _from_timm(config: dict[str, Any], weights: Path, wanted: Preprocessing | No
     read_weights(weights)  # refuses a damaged file by name
     name, channels = config["architecture"], preprocessing.format.channels
     card = {**card, "file": str(weights), "custom_load": False}
-    net, options = vision.create_timm(name, channels, None, pretrained=True, pretrained_cfg=card)
+    given = {
+        key: value for key, value in config.get("model_args", {}).items() if key not in ("in_chans", "num_classes")
+    }
+    net, options = vision.create_timm(
+        name, channels, card["input_size"][-1], given, pretrained=True, pretrained_cfg=card
+    )
     return ImageEncoder(vision.Timm(net), Architecture(vision.TIMM + name, channels, options), preprocessing)
 
 

@@ -12,15 +12,13 @@ GROUP = 16
 
 
 def _largest(similarities: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Exact top-k of each row. The k largest lie in the k groups with the largest maxima, so only those are searched."""
+    """Exact top-k of each row. The k largest lie in the k groups with the largest maxima."""
     rows, width = similarities.shape
     groups = width // GROUP
     if groups < 2 * k:
         return similarities.topk(min(k, width), sorted=False)
     # A group takes every `groups`-th column, so that its maximum is taken across vectors.
-    best = (
-        similarities[:, : groups * GROUP].unflatten(1, (GROUP, groups)).amax(1).topk(k, sorted=False).indices
-    )
+    best = similarities[:, : groups * GROUP].unflatten(1, (GROUP, groups)).amax(1).topk(k, sorted=False).indices
     members = torch.arange(0, groups * GROUP, groups, device=best.device)[:, None] + best[:, None]
     rest = torch.arange(groups * GROUP, width, device=best.device).expand(rows, -1)
     candidates = torch.cat([members.flatten(1), rest], 1)
@@ -55,10 +53,7 @@ def knn_predict(bank: Labelled, queries: Tensor, k: int = 200, temperature: floa
     weights, classes = ((cosines - cosines[:, :1]) / temperature).exp(), int(bank.labels.max()) + 1
     blocks = zip(bank.labels[rows].split(QUERY_ROWS), weights.split(QUERY_ROWS), strict=True)
     return torch.cat(
-        [
-            votes.new_zeros(len(votes), classes).scatter_add_(1, labels, votes).argmax(1)
-            for labels, votes in blocks
-        ]
+        [votes.new_zeros(len(votes), classes).scatter_add_(1, labels, votes).argmax(1) for labels, votes in blocks]
     )
 
 

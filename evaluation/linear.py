@@ -15,7 +15,7 @@ from .supervised import accuracies, cropped_batches, fit, shuffled, zero_linear
 
 RATES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 BATCH = 256
-FEWEST_STEPS = 500
+FEWEST_STEPS = 1500
 HELD_OUT_SHARE = 0.1
 Batches = Iterable[tuple[Tensor, Tensor]]
 
@@ -31,9 +31,7 @@ class Probes(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """(samples, rates, classes), from one matrix product."""
-        weight, bias = (
-            torch.cat([getattr(head, name) for head in self.heads]) for name in ("weight", "bias")
-        )
+        weight, bias = (torch.cat([getattr(head, name) for head in self.heads]) for name in ("weight", "bias"))
         return F.linear((features - self._mean) / self._std, weight, bias).unflatten(1, (len(self.rates), -1))
 
     def fit(self, batches: Batches, steps: int) -> "Probes":
@@ -43,10 +41,7 @@ class Probes(nn.Module):
                 self(features).flatten(0, 1), labels.repeat_interleave(len(self.rates))
             )
 
-        groups = [
-            {"params": head.parameters(), "lr": rate}
-            for head, rate in zip(self.heads, self.rates, strict=True)
-        ]
+        groups = [{"params": head.parameters(), "lr": rate} for head, rate in zip(self.heads, self.rates, strict=True)]
         fit(
             torch.optim.SGD(groups, momentum=0.9, weight_decay=self._decay, fused=True),
             loss,

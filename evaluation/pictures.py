@@ -17,12 +17,10 @@ SHOWN_DEVIATIONS = 2.5
 
 
 def displayable(views: Tensor, preprocessing: Preprocessing) -> NDArray[np.uint8]:
-    """Normalised (views, channels, h, w) as RGB. Deep data is stretched, and of many bands the first three are shown."""
+    """Normalised (views, channels, h, w) as RGB. Deep data is stretched, and only three bands are shown."""
     views = views.detach().float().cpu().movedim(1, -1)
     if preprocessing.format.bits == 8:
-        views = views * torch.tensor(preprocessing.statistics.std) + torch.tensor(
-            preprocessing.statistics.mean
-        )
+        views = views * torch.tensor(preprocessing.statistics.std) + torch.tensor(preprocessing.statistics.mean)
     else:
         views = 0.5 + views / (2 * SHOWN_DEVIATIONS)
     bands = [min(band, views.shape[-1] - 1) for band in range(3)]

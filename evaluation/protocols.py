@@ -22,9 +22,7 @@ class Protocol(NamedTuple):
     baseline: Callable[[ImageEncoder], ImageEncoder]
 
 
-def open_protocol(
-    kind: str, data: Path, val: Path | None, device: torch.device, options: dict[str, Any]
-) -> Protocol:
+def open_protocol(kind: str, data: Path, val: Path | None, device: torch.device, options: dict[str, Any]) -> Protocol:
     """`options` are the protocol's own arguments."""
     if kind == "segment":
         return _segmentation(data, val, device, options)
@@ -33,9 +31,7 @@ def open_protocol(
     train = open_source(data)
     pair = LabelledPair(train, open_source(val) if val else train if kind == "cluster" else None)
     if val and kind != "cluster" and val.resolve() == data.resolve():
-        raise UserError(
-            "--val is the same as --data, so each image would be scored against itself. Leave --val out to hold a fifth back."
-        )
+        raise UserError("--val is the same as --data, so each image would be scored against itself. Leave --val out.")
     score = CLASSIFICATION[kind]
     return Protocol(
         lambda encoder: score(encoder, pair, device, **options),
@@ -62,7 +58,7 @@ def _linear(
     device: torch.device,
     block: int | None = None,
     augmented: bool = False,
-    **options: int,
+    **options: Any,
 ) -> dict[str, Any]:
     if augmented:
         return augmented_probe(encoder, pair, device, block=block, **options)

@@ -26,9 +26,7 @@ def curves(metrics: list[dict[str, Any]]) -> dict[str, str]:
         for name, value in row.items():
             if isinstance(value, int | float) and name not in NOT_CURVES:
                 series.setdefault(name, []).append((row["step"], value))
-    return {
-        name.replace("_", " "): figures.curve(*zip(*points, strict=True)) for name, points in series.items()
-    }
+    return {name.replace("_", " "): figures.curve(*zip(*points, strict=True)) for name, points in series.items()}
 
 
 def feature_sections(encoder: ImageEncoder, source: Source, device: torch.device) -> dict[str, Any]:
@@ -45,9 +43,7 @@ def feature_sections(encoder: ImageEncoder, source: Source, device: torch.device
     return {"neighbours": figures.inline(sheet), "map": points, "mapped": len(ids)}
 
 
-def side_by_side(
-    encoders: dict[str, ImageEncoder], pair: LabelledPair, device: torch.device
-) -> dict[str, float]:
+def side_by_side(encoders: dict[str, ImageEncoder], pair: LabelledPair, device: torch.device) -> dict[str, float]:
     return {
         name: knn_accuracy(*pair.embed(encoder, device, SCORED), temperature=encoder.knn_temperature)
         for name, encoder in encoders.items()
@@ -56,8 +52,4 @@ def side_by_side(
 
 def render(**sections: Any) -> str:
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    return (
-        jinja2.Environment(autoescape=True, trim_blocks=True)
-        .from_string(template)
-        .render(scored=SCORED, **sections)
-    )
+    return jinja2.Environment(autoescape=True, trim_blocks=True).from_string(template).render(scored=SCORED, **sections)

@@ -31,10 +31,7 @@ def find_pairs(folder: Path) -> Pairs:
     if not {"images", "masks"} <= set(parts):
         raise UserError(f"{folder} must hold the folders images and masks.")
     images, masks = (
-        {
-            PurePosixPath(name).with_suffix(""): parts[part] / name
-            for name in walk(str(parts[part]), is_image_name)
-        }
+        {PurePosixPath(name).with_suffix(""): parts[part] / name for name in walk(str(parts[part]), is_image_name)}
         for part in ("images", "masks")
     )
     if missing := [path for key, path in images.items() if key not in masks]:
@@ -49,9 +46,7 @@ def read_mask(path: Path) -> Tensor:
         with Image.open(path, formats=("PNG", "TIFF", "BMP", "GIF", "PPM")) as image:
             mask = np.asarray(ImageOps.exif_transpose(image))
     except OSError as error:
-        raise UserError(
-            f"{path} is not a readable mask. Masks need a lossless format, such as PNG."
-        ) from error
+        raise UserError(f"{path} is not a readable mask. Masks need a lossless format, such as PNG.") from error
     if mask.ndim != 2:
         raise UserError(
             f"{path} is a colour picture. A mask holds a class number in each pixel, with {IGNORED} for none."
@@ -78,9 +73,7 @@ def segment(
     present = torch.cat([read_mask(mask).unique() for _, mask in train + val]).unique()
     classes = int(present[present != IGNORED].max()) + 1 if (present != IGNORED).any() else 0
     if classes < 2:
-        raise UserError(
-            f"The masks hold fewer than two classes. Number them 0, 1, 2, …; {IGNORED} means no class."
-        )
+        raise UserError(f"The masks hold fewer than two classes. Number them 0, 1, 2, …; {IGNORED} means no class.")
     backbone = encoder.backbone.to(device)
 
     def read(image: Path, mask_path: Path) -> tuple[Tensor, Tensor]:

@@ -55,9 +55,7 @@ def cropped_batches(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """(views, labels) under a random crop and flip. Small views are cropped gently, as little would be left of them."""
     subset, size = Subset(source, ids), encoder.preprocessing.size
-    feed = ImageFeed(
-        subset, [View(size=size, area=(0.08 if size > 64 else 0.6, 1.0))], encoder.preprocessing, device
-    )
+    feed = ImageFeed(subset, [View(size=size, area=(0.08 if size > 64 else 0.6, 1.0))], encoder.preprocessing, device)
     labels = torch.tensor(subset.labels, dtype=torch.long, device=device)
     for batch in feed.batches(Order(len(ids), min(batch_size, len(ids)), seed=0), range(steps)):
         yield batch.stacks[0], labels[batch.ids]

@@ -48,6 +48,7 @@ class Output:
     embeddings: Tensor | None = None  # one row a sample, watched for collapse
     chance: float | None = None  # the loss of an encoder that tells no samples apart
     scores: Tensor | None = None  # (samples, prototypes), watched for unused prototypes
+    settling: bool = False  # such as while a queue fills, when signs of collapse mean nothing
     metrics: dict[str, Tensor] = field(default_factory=dict)
 
 
@@ -64,9 +65,7 @@ class Method(nn.Module):
         given = sum(setup.views)
         if given < 2 if self.view_count is None else given != self.view_count:
             wanted = self.view_count or "at least 2"
-            raise UserError(
-                f"{type(self).__name__} takes {wanted} view(s) of each sample; the recipe gives {given}."
-            )
+            raise UserError(f"{type(self).__name__} takes {wanted} view(s) of each sample; the recipe gives {given}.")
 
     def forward(self, batch: Any) -> Output:
         raise NotImplementedError

@@ -47,6 +47,4 @@ class BYOL(Method):
         return Output(byol_loss([self.predictor(each) for each in projections], targets), projections[0])
 
     def after_update(self, step: int) -> None:
-        momentum_update(
-            self.target, self.online, annealed_momentum(self.config.momentum, step / self.setup.steps)
-        )
+        momentum_update(self.target, self.online, annealed_momentum(self.config.momentum, step / self.setup.steps))

@@ -50,18 +50,14 @@ class Colourisation(Method):
         return views * front.std + front.mean
 
     def predict(self, views: Tensor) -> Tensor:
-        return self.decoder(self.backbone(views, spatial=True), -(-views.shape[2] // PIXEL_STRIDE)).movedim(
-            1, -1
-        )
+        return self.decoder(self.backbone(views, spatial=True), -(-views.shape[2] // PIXEL_STRIDE)).movedim(1, -1)
 
     @torch.no_grad()
     @full_precision
     def targets(self, views: Tensor) -> tuple[Tensor, Tensor]:
         """Each target pixel's nearest bins, and their shares times the pixel's weight."""
         colours = (
-            to_lab(self._rgb(views[..., ::PIXEL_STRIDE, ::PIXEL_STRIDE]))[:, 1:]
-            .movedim(1, -1)
-            .nan_to_num(0, 0, 0)
+            to_lab(self._rgb(views[..., ::PIXEL_STRIDE, ::PIXEL_STRIDE]))[:, 1:].movedim(1, -1).nan_to_num(0, 0, 0)
         )
         closeness, nearest = (colours @ self.bins.T).sub_(self.bins.square().sum(1) / 2).topk(NEIGHBOURS)
         shares = (closeness / SOFTNESS**2).softmax(-1)
@@ -84,15 +80,12 @@ class Colourisation(Method):
 
         views, front = batch.stacks[0], self.backbone.front
         assert isinstance(front, Front)
-        colours = (
-            (self.predict(views).to(self.bins.dtype) / DISPLAY_TEMPERATURE).softmax(-1) @ self.bins
-        ).movedim(-1, 1)
+        colours = ((self.predict(views).to(self.bins.dtype) / DISPLAY_TEMPERATURE).softmax(-1) @ self.bins).movedim(
+            -1, 1
+        )
         lightness = to_lab(self._rgb(views))[:, :1]
         colours = F.interpolate(colours.to(lightness.dtype), views.shape[2:], mode="bilinear")
         return [
             views,
-            *(
-                (lab_to_rgb(torch.cat([lightness, ab], 1)) - front.mean) / front.std
-                for ab in (0 * colours, colours)
-            ),
+            *((lab_to_rgb(torch.cat([lightness, ab], 1)) - front.mean) / front.std for ab in (0 * colours, colours)),
         ]

@@ -35,28 +35,20 @@ class DeepCluster(Method):
         config, generator = self.config, step_generator(step)
         features = self.encode_all(lambda batch: self.backbone(batch.stacks[0]), step, augmented=False)
         self.labels.replace(
-            [
-                kmeans(
-                    whiten(features, config.components), config.clusters, config.iterations, generator
-                ).labels
-            ]
+            [kmeans(whiten(features, config.components), config.clusters, config.iterations, generator).labels]
         )
         # Weighting the loss equals, in expectation, drawing the same number of images from each cluster.
         sizes = self.labels.table[:, 0].bincount(minlength=config.clusters).double()
         self.balance.copy_(len(features) / (sizes.count_nonzero() * sizes.clamp_min(1)))
         with torch.no_grad():  # cluster ids mean nothing across epochs
-            self.classifier.weight.copy_(
-                0.01 * torch.randn(self.classifier.weight.shape, generator=generator)
-            )
+            self.classifier.weight.copy_(0.01 * torch.randn(self.classifier.weight.shape, generator=generator))
             self.classifier.bias.zero_()
 
     def restarted(self, step: int) -> Iterable[nn.Parameter]:
         return () if step % self.setup.steps_per_epoch else self.classifier.parameters()
 
     def optimiser_settings(self) -> dict[nn.Module, dict[str, float]]:
-        return {
-            self.classifier: {"momentum": 1e-12}
-        }  # none; fused SGD refuses a buffer together with exactly 0
+        return {self.classifier: {"momentum": 1e-12}}  # none; fused SGD refuses a buffer together with exactly 0
 
     def forward(self, batch: Batch) -> Output:
         logits, labels = self.classifier(self.backbone(batch.stacks[0])), self.labels.table[batch.ids, 0]

@@ -44,15 +44,11 @@ class DeepClusterV2(Method):
 
     def before_step(self, step: int) -> None:
         if step == 0:  # the steps keep the banks fresh from here on, and no row is ever empty
-            self.banks.copy_(
-                self.encode_all(lambda batch: self.embed(batch)[:, :BANKS], step, augmented=True)
-            )
+            self.banks.copy_(self.encode_all(lambda batch: self.embed(batch)[:, :BANKS], step, augmented=True))
         if step % self.setup.steps_per_epoch == 0:
             config, generator = self.config, step_generator(step)
             banks = [self.banks[:, head % BANKS].contiguous() for head in range(config.heads)]
-            found = [
-                kmeans(bank, config.clusters, config.iterations, generator, spherical=True) for bank in banks
-            ]
+            found = [kmeans(bank, config.clusters, config.iterations, generator, spherical=True) for bank in banks]
             self.labels.replace([each.labels for each in found])
             self.prototypes.copy_(from_first_rank(torch.stack([each.centres for each in found])))
 
@@ -60,8 +56,7 @@ class DeepClusterV2(Method):
         embeddings = self.embed(batch)
         anchors = embeddings / self.config.temperature
         losses = [
-            log_partition(anchors.flatten(0, 1), prototypes).mean()
-            - (anchors * prototypes[labels, None]).sum(2).mean()
+            log_partition(anchors.flatten(0, 1), prototypes).mean() - (anchors * prototypes[labels, None]).sum(2).mean()
             for prototypes, labels in zip(self.prototypes, self.labels.table[batch.ids].T, strict=True)
         ]
         ids, latest = gather(batch.ids), gather(embeddings[:, :BANKS].detach())

@@ -64,9 +64,7 @@ class DINO(Method):
         self.teacher_temperature = first + (last - first) * warmed
 
     def forward(self, batch: Batch) -> Output:
-        student = self.head(torch.cat([self.backbone(stack) for stack in batch.stacks])).unflatten(
-            0, (-1, len(batch))
-        )
+        student = self.head(torch.cat([self.backbone(stack) for stack in batch.stacks])).unflatten(0, (-1, len(batch)))
         with torch.no_grad():
             teacher = self.teacher(torch.cat(batch.views[:GLOBAL_VIEWS])).unflatten(0, (-1, len(batch)))
         return Output(
@@ -80,9 +78,7 @@ class DINO(Method):
         """From (views, images, prototypes) scores. It also moves the centre."""
         targets = ((teacher - self.centre) / self.teacher_temperature).softmax(-1)
         mean = gather(teacher.mean((0, 1))[None]).mean(0)
-        self.centre.lerp_(
-            torch.where(mean.isfinite().all(), mean, self.centre), 1 - self.config.centre_momentum
-        )
+        self.centre.lerp_(torch.where(mean.isfinite().all(), mean, self.centre), 1 - self.config.centre_momentum)
         return swapped_loss(student, targets, self.config.temperature)
 
     def before_update(self, step: int) -> None:

@@ -30,9 +30,7 @@ class EndToEnd(Method):
     def forward(self, batch: Batch) -> Output:
         first, second = batch.views
         queries, keys = self.head(self.backbone(first)), encode_shuffled(self.key_encoder, second, batch)
-        return Output(
-            batch_infonce(queries, keys, self.config.temperature), queries, math.log(self.setup.batch_size)
-        )
+        return Output(batch_infonce(queries, keys, self.config.temperature), queries, math.log(self.setup.batch_size))
 
     def describe(self) -> str:
         return f"{self.setup.batch_size - 1:,} negatives for each query"

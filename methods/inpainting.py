@@ -62,14 +62,9 @@ class Inpainting(Method):
         size = views.shape[2]
         if self.config.mask == "random":
             side = max(round(NOISE_RESOLUTION * size), 4)
-            noise = own_rows(
-                torch.rand(self.setup.batch_size, 1, side, side, generator=batch.shared_generator())
-            )
+            noise = own_rows(torch.rand(self.setup.batch_size, 1, side, side, generator=batch.shared_generator()))
             noise = F.interpolate(to_device(noise, views.device), size, mode="bicubic")
-            hidden = (
-                noise
-                <= noise.flatten(1).kthvalue(int(HIDDEN_SHARE * size * size)).values[:, None, None, None]
-            )
+            hidden = noise <= noise.flatten(1).kthvalue(int(HIDDEN_SHARE * size * size)).values[:, None, None, None]
             return hidden, hidden / HIDDEN_SHARE, slice(None)
         patch, rim = slice(size // 4, size - size // 4), min(self.config.rim, size // 8)
         hidden = torch.zeros(size, size, dtype=torch.bool, device=views.device)
@@ -77,12 +72,8 @@ class Inpainting(Method):
         return hidden, torch.where(hidden[patch, patch], 1.0, RIM_WEIGHT), patch
 
     def paint(self, views: Tensor, hidden: Tensor, patch: slice) -> Tensor:
-        context = self.context(
-            self.backbone(views.masked_fill(hidden, 0), spatial=True)
-        )  # 0 is the mean colour
-        return self.decoder(
-            context.contiguous(memory_format=torch.channels_last), len(range(views.shape[2])[patch])
-        )
+        context = self.context(self.backbone(views.masked_fill(hidden, 0), spatial=True))  # 0 is the mean colour
+        return self.decoder(context.contiguous(memory_format=torch.channels_last), len(range(views.shape[2])[patch]))
 
     def forward(self, batch: Batch) -> Output:
         (hidden, weights, patch), views = self.masks(batch), batch.stacks[0]
@@ -94,8 +85,7 @@ class Inpainting(Method):
         fixed = {name: parameter.detach() for name, parameter in self.critic.named_parameters()}
         fooling = F.softplus(-widened(torch.func.functional_call(self.critic, fixed, painted))).mean()
         judging = (
-            F.softplus(-widened(self.critic(target))).mean()
-            + F.softplus(widened(self.critic(painted.detach()))).mean()
+            F.softplus(-widened(self.critic(target))).mean() + F.softplus(widened(self.critic(painted.detach()))).mean()
         )
         return Output(
             error.lerp(fooling, self.config.adversarial) + judging,

@@ -18,9 +18,7 @@ class LewelB(Method):
     class Config(AlignmentConfig):
         momentum: Share = 0.98
         hidden: PositiveInt = 4096
-        averaged_norm: bool = (
-            False  # EMAN: the target normalises by averaged statistics, and ranks share none
-        )
+        averaged_norm: bool = False  # EMAN: the target normalises by averaged statistics, and ranks share none
 
     remedy = "raise method.momentum, or lower optimiser.lr"
 
@@ -50,13 +48,9 @@ class LewelB(Method):
         return Output(self.loss(projections, targets), projections[0][:, 0])
 
     def loss(self, projections: list[Tensor], targets: list[Tensor]) -> Tensor:
-        whole = byol_loss(
-            [self.whole_predictor(each[:, 0]) for each in projections], [each[:, 0] for each in targets]
-        )
+        whole = byol_loss([self.whole_predictor(each[:, 0]) for each in projections], [each[:, 0] for each in targets])
         predictions = [on_vectors(self.aligned_predictor, each[:, 1:]) for each in projections]
-        return byol_loss(predictions, [each[:, 1:] for each in targets]).lerp(
-            whole, self.config.global_weight
-        )
+        return byol_loss(predictions, [each[:, 1:] for each in targets]).lerp(whole, self.config.global_weight)
 
     def after_update(self, step: int) -> None:
         momentum = annealed_momentum(self.config.momentum, step / self.setup.steps)

@@ -31,14 +31,10 @@ class LewelM(Method):
     def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
         super().__init__(config, backbone, setup)
         widths = backbone.width, backbone.width, config.width
-        self.head = AlignedHead(
-            config, backbone.width, lambda: mlp(*widths, norm=False, bias=True, last_bias=True)
-        )
+        self.head = AlignedHead(config, backbone.width, lambda: mlp(*widths, norm=False, bias=True, last_bias=True))
         group_batch_norms(self, config.norm_groups, setup.batch_size)
         self.key_encoder = momentum_copy(self.query_encoder)
-        self.whole_queue, self.aligned_queue = (
-            Queue(setup.queue_length(config.queue), config.width) for _ in range(2)
-        )
+        self.whole_queue, self.aligned_queue = (Queue(setup.queue_length(config.queue), config.width) for _ in range(2))
 
     @property
     def query_encoder(self) -> AlignedEncoder:
@@ -54,12 +50,12 @@ class LewelM(Method):
             queries[:, 1:].flatten(0, 1), keys[:, 1:].flatten(0, 1), self.aligned_queue.keys, temperature
         )
 
-        slots = own_rows(
-            torch.randint(1, keys.shape[1], (self.setup.batch_size,), generator=batch.shared_generator())
-        )
+        slots = own_rows(torch.randint(1, keys.shape[1], (self.setup.batch_size,), generator=batch.shared_generator()))
         self.whole_queue.push(keys[:, 0])
         self.aligned_queue.push(keys.take_along_dim(to_device(slots, keys.device)[:, None, None], 1)[:, 0])
-        return Output(aligned.lerp(whole, self.config.global_weight), queries[:, 0])
+        return Output(
+            aligned.lerp(whole, self.config.global_weight), queries[:, 0], settling=not self.whole_queue.is_full
+        )
 
     def after_update(self, step: int) -> None:
         momentum_update(self.key_encoder, self.query_encoder, self.config.momentum)

@@ -17,9 +17,7 @@ from .ops import gather, log_partition, unit
 class MemoryBank(Method):
     class Config(MethodConfig):
         temperature: PositiveFloat = 0.07
-        negatives: PositiveInt | None = (
-            65536  # rows drawn each step; None, or the bank's size or more, takes all
-        )
+        negatives: PositiveInt | None = 65536  # rows drawn each step; None, or the bank's size or more, takes all
         momentum: Share = 0.5
         width: PositiveInt = 128
 
@@ -40,9 +38,7 @@ class MemoryBank(Method):
         if self.drawn:
             # One draw serves the whole batch. The expected loss is that of a draw per query, for one matrix product.
             rows = torch.randint(len(self.bank), (self.drawn,), generator=batch.shared_generator())
-            log_sums = torch.logaddexp(
-                positives, log_partition(anchors, self.bank[to_device(rows, queries.device)])
-            )
+            log_sums = torch.logaddexp(positives, log_partition(anchors, self.bank[to_device(rows, queries.device)]))
         else:
             log_sums = log_partition(anchors, self.bank)
         self._remember(gather(batch.ids), gather(queries.detach()))

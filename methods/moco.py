@@ -47,13 +47,11 @@ class MoCo(Method):
         with torch.no_grad():
             keys = [unit(encode_shuffled(self.key_encoder, view, batch)) for _, view in pairs]
 
-        loss = len(pairs) * queue_infonce(
-            torch.cat(queries), torch.cat(keys), self.queue.keys, self.config.temperature
-        )
-        chance = len(pairs) * math.log(1 + len(self.queue.slots)) if self.queue.is_full else None
+        loss = len(pairs) * queue_infonce(torch.cat(queries), torch.cat(keys), self.queue.keys, self.config.temperature)
+        chance, filling = len(pairs) * math.log(1 + len(self.queue.slots)), not self.queue.is_full
         for each in keys:
             self.queue.push(each)
-        return Output(loss, queries[0], chance)
+        return Output(loss, queries[0], chance, settling=filling)
 
     def after_update(self, step: int) -> None:
         momentum_update(self.key_encoder, self.query_encoder, self.config.momentum)

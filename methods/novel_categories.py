@@ -1,4 +1,4 @@
-"""Novel category discovery (after Qing et al. 2021): cluster unlabelled images of new classes, helped by labelled ones."""
+"""Novel category discovery (after Qing et al. 2021): cluster images of new classes, helped by labelled ones."""
 
 import math
 
@@ -91,9 +91,9 @@ class NovelCategories(Method):
 
         targets = torch.where(new, self.old_classes + clusters[:, 0].argmax(1), labels)
         errors = F.cross_entropy(logits[:, 0], targets, reduction="none")
-        mixed = masked_mean(errors, ~new) + config.pseudo_weight * self.ramp(
-            config.pseudo_from
-        ) * masked_mean(errors, new)
+        mixed = masked_mean(errors, ~new) + config.pseudo_weight * self.ramp(config.pseudo_from) * masked_mean(
+            errors, new
+        )
         consistency = F.mse_loss(*clusters.unbind(1)) + F.mse_loss(*logits.softmax(2).unbind(1))
         loss = config.pair_weight * pairwise + mixed + config.consistency_weight * self.ramp(0) * consistency
         return loss, masked_mean(alike.to(loss.dtype), pairs)
@@ -101,13 +101,9 @@ class NovelCategories(Method):
     def clusters(self, final: bool) -> Tensor | None:
         if not final:
             return None
-        logits = self.encode_all(
-            lambda batch: self.cluster_head(self.backbone(batch.views[0])), 0, augmented=False
-        )
+        logits = self.encode_all(lambda batch: self.cluster_head(self.backbone(batch.views[0])), 0, augmented=False)
         return torch.where(self.known < 0, logits.argmax(1), -1)
 
     def describe(self) -> str:
-        source = (
-            "Every image has a label, so those of the last classes are withheld: " if self.withheld else ""
-        )
+        source = "Every image has a label, so those of the last classes are withheld: " if self.withheld else ""
         return f"{source}{self.old_classes} known classes, and {self.config.new_classes} new ones to find"

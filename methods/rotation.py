@@ -13,11 +13,7 @@ from .base import Method, MethodConfig, Output, Setup
 
 def quarter_turns(images: Tensor) -> tuple[Tensor, Tensor]:
     """All four counter-clockwise turns of each image, and the number of turns of each result."""
-    turned = (
-        torch.cat([images.movedim(1, -1).rot90(turns, (1, 2)) for turns in range(4)])
-        .contiguous()
-        .movedim(-1, 1)
-    )
+    turned = torch.cat([images.movedim(1, -1).rot90(turns, (1, 2)) for turns in range(4)]).contiguous().movedim(-1, 1)
     return turned, torch.arange(4 * len(images), device=images.device) // len(images)
 
 
@@ -32,6 +28,4 @@ class Rotation(Method):
         images, turns = quarter_turns(batch.stacks[0])
         logits = self.head(self.backbone(images))
         accuracy = 100 * (logits.argmax(1) == turns).float().mean()
-        return Output(
-            F.cross_entropy(logits, turns), chance=math.log(4), metrics={"pretext_accuracy": accuracy}
-        )
+        return Output(F.cross_entropy(logits, turns), chance=math.log(4), metrics={"pretext_accuracy": accuracy})

@@ -31,9 +31,7 @@ class SeLa(Method):
         self.heads = nn.Linear(backbone.width, config.heads * config.clusters)
         self.labels = PseudoLabels(setup.samples, config.clusters, config.heads)
         span, last = setup.steps + 1.01 * setup.steps_per_epoch, max(config.relabellings - 1, 1)
-        self.relabel_steps = {
-            int(span * (number / last) ** config.spacing) for number in range(config.relabellings)
-        }
+        self.relabel_steps = {int(span * (number / last) ** config.spacing) for number in range(config.relabellings)}
 
     def before_step(self, step: int) -> None:
         if step in self.relabel_steps:
@@ -52,15 +50,11 @@ class SeLa(Method):
         ]
         self.labels.replace([each.labels for each in found])
         if rank() == 0 and not all(each.converged for each in found):
-            say(
-                f"Relabelling stopped at {config.most_iterations} iterations, so the classes are less balanced."
-            )
+            say(f"Relabelling stopped at {config.most_iterations} iterations, so the classes are less balanced.")
 
     def forward(self, batch: Batch) -> Output:
         logits = self.heads(self.backbone(batch.stacks[0])).view(-1, self.config.clusters)
-        return Output(
-            F.cross_entropy(logits, self.labels.table[batch.ids].flatten()), metrics=self.labels.metrics
-        )
+        return Output(F.cross_entropy(logits, self.labels.table[batch.ids].flatten()), metrics=self.labels.metrics)
 
     def clusters(self, final: bool) -> Tensor:
         return self.labels.table[:, 0]

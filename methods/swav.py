@@ -40,16 +40,11 @@ class SwAV(Method):
         self.head = mlp(backbone.width, config.hidden, config.width, bias=True, last_bias=True)
         self.prototypes = nn.Parameter(unit(torch.randn(config.prototypes, config.width)))
         self.queue_length = setup.queue_length(config.queue) // setup.batch_size * setup.batch_size
-        queues = [
-            Queue(self.queue_length, config.width)
-            for _ in range(config.global_views * bool(self.queue_length))
-        ]
+        queues = [Queue(self.queue_length, config.width) for _ in range(config.global_views * bool(self.queue_length))]
         self.queues, self.queueing = nn.ModuleList(queues), False
 
     def before_step(self, step: int) -> None:
-        self.queueing = (
-            bool(self.queues) and step >= self.config.queue_from_epoch * self.setup.steps_per_epoch
-        )
+        self.queueing = bool(self.queues) and step >= self.config.queue_from_epoch * self.setup.steps_per_epoch
         with torch.no_grad():
             self.prototypes.copy_(unit(self.prototypes))
 
@@ -83,4 +78,5 @@ class SwAV(Method):
             self.prototypes.grad = None
 
     def describe(self) -> str:
-        return f"{self.config.prototypes:,} prototypes, balanced over {self.setup.batch_size + self.queue_length:,} samples"
+        samples = self.setup.batch_size + self.queue_length
+        return f"{self.config.prototypes:,} prototypes, balanced over {samples:,} samples"

@@ -12,9 +12,7 @@ from .ops import full_precision, gather
 
 
 @full_precision
-def vicreg_loss(
-    first: Tensor, second: Tensor, invariance: float, variance: float, covariance: float
-) -> Tensor:
+def vicreg_loss(first: Tensor, second: Tensor, invariance: float, variance: float, covariance: float) -> Tensor:
     loss = invariance * F.mse_loss(first, second)
     for view in (gather(first), gather(second)):
         centred = view - view.mean(0)

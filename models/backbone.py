@@ -20,9 +20,7 @@ def average_pool(feature_map: Tensor) -> Tensor:
 
 
 def batch_norms(network: nn.Module) -> list[_BatchNorm]:
-    return [
-        layer for layer in network.modules() if isinstance(layer, _BatchNorm) and layer.track_running_stats
-    ]
+    return [layer for layer in network.modules() if isinstance(layer, _BatchNorm) and layer.track_running_stats]
 
 
 def momentum_copy(network: Network) -> Network:

@@ -10,7 +10,7 @@ def mlp(*widths: int, norm: bool = True, bias: bool = False, last_bias: bool = F
     layers: list[nn.Module] = []
     for before, after in pairwise(widths[:-1]):
         layers += [nn.Linear(before, after, bias), *([nn.BatchNorm1d(after)] if norm else []), nn.ReLU(True)]
-    return nn.Sequential(*layers, nn.Linear(*widths[-2:], bias=last_bias))
+    return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1], last_bias))
 
 
 def small_weights(head: nn.Module, std: float = 0.01) -> nn.Module:

@@ -22,9 +22,7 @@ def small_net(channels: int) -> nn.Sequential:
     """Four convolutions, for checks of learning on a CPU. Strides replace pooling, which is slow there."""
     shapes = zip((channels, *SMALL_WIDTHS), SMALL_WIDTHS, (4, 3, 3, 3), (2, 2, 2, 1), strict=False)
     blocks = [
-        nn.Sequential(
-            nn.Conv2d(before, after, side, stride, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU(True)
-        )
+        nn.Sequential(nn.Conv2d(before, after, side, stride, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU(True))
         for before, after, side, stride in shapes
     ]
     return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten())
@@ -55,9 +53,7 @@ def build_network(library: str, name: str, channels: int, options: dict[str, Any
 
 def to_lab(rgb: Tensor) -> Tensor:
     """sRGB in [0, 1], channels in dimension 1, as CIE Lab under D65."""
-    red, green, blue = torch.where(
-        rgb > 0.04045, ((rgb.clamp_min(0) + 0.055) / 1.055) ** 2.4, rgb / 12.92
-    ).unbind(1)
+    red, green, blue = torch.where(rgb > 0.04045, ((rgb.clamp_min(0) + 0.055) / 1.055) ** 2.4, rgb / 12.92).unbind(1)
     x = (0.412453 * red + 0.357580 * green + 0.180423 * blue) / 0.95047
     y = 0.212671 * red + 0.715160 * green + 0.072169 * blue
     z = (0.019334 * red + 0.119193 * green + 0.950227 * blue) / 1.08883
@@ -103,6 +99,4 @@ def load(weights: str | Path) -> nn.Module:
     net.load_state_dict(
         load_file(weights) if weights.suffix == ".safetensors" else torch.load(weights, weights_only=True)
     )
-    return (
-        nn.Sequential(Front(card["front"], card["mean"], card["std"]), net) if card["front"] else net
-    ).eval()
+    return (nn.Sequential(Front(card["front"], card["mean"], card["std"]), net) if card["front"] else net).eval()

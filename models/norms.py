@@ -26,9 +26,7 @@ class _StandIn(_BatchNorm):
 
     def forward(self, values: Tensor) -> Tensor:
         if not self.training:
-            values = F.batch_norm(
-                values, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
-            )
+            values = F.batch_norm(values, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
         else:
             values, mean, variance = self.normalise(values)
             with torch.no_grad():

@@ -3,7 +3,9 @@
 import inspect
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -85,18 +87,19 @@ def _each_output(stages: Iterable[nn.Module], values: Tensor) -> list[Tensor]:
 
 
 def create_timm(
-    name: str, channels: int, size: int | None, **loading: Any
+    name: str, channels: int, size: int, given: dict[str, Any], **loading: Any
 ) -> tuple[nn.Module, dict[str, Any]]:
     """The model without its classifier, and the arguments that it took. ViTs are made to accept any view size."""
     import timm
 
-    fixed = {"img_size": size} if size else {}
-    for options in ({**fixed, "dynamic_img_size": True, "dynamic_img_pad": True}, fixed):
-        try:
-            return timm.create_model(name, num_classes=0, in_chans=channels, **options, **loading), options
-        except TypeError:  # timm has no way to ask which arguments a family takes
-            continue
-    return timm.create_model(name, num_classes=0, in_chans=channels, **loading), {}
+    create: Any = partial(timm.create_model, name, num_classes=0, in_chans=channels, **loading)
+    for options in (
+        {"img_size": size, "dynamic_img_size": True, "dynamic_img_pad": True},
+        {"img_size": size},
+    ):
+        with suppress(TypeError):  # timm has no way to ask which arguments a family takes
+            return create(**options | given), options | given
+    return create(**given), given
 
 
 def without_pooler(net: Any) -> Any:
@@ -120,7 +123,7 @@ def choose_architecture(name: str, channels: int, size: int) -> Architecture:
             "or a timm model such as vit_small_patch16_224."
         )
     with torch.random.fork_rng(devices=[]):
-        return Architecture(TIMM + name, channels, create_timm(name, channels, size)[1])
+        return Architecture(TIMM + name, channels, create_timm(name, channels, size, {})[1])
 
 
 def build(architecture: Architecture) -> Backbone:
@@ -134,9 +137,7 @@ def build(architecture: Architecture) -> Backbone:
         transformers = import_extra("transformers", "pip install transformers")
         config = transformers.AutoConfig.for_model(**architecture.options)
         return Transformers(without_pooler(transformers.AutoModel.from_config(config)))
-    raise UserError(
-        "These weights belong to your own network. Pass it: viewmill.api.load_backbone(run, network)."
-    )
+    raise UserError("These weights belong to your own network. Pass it: viewmill.api.load_backbone(run, network).")
 
 
 def measure_width(backbone: Backbone, channels: int, sizes: Iterable[int]) -> None:
@@ -147,7 +148,5 @@ def measure_width(backbone: Backbone, channels: int, sizes: Iterable[int]) -> No
             with torch.no_grad():
                 backbone.width = backbone(torch.zeros(1, channels, size, size)).shape[1]
         except (RuntimeError, AssertionError, ValueError) as error:
-            raise UserError(
-                f"The backbone cannot take {channels}-channel views of {size} px: {error}"
-            ) from error
+            raise UserError(f"The backbone cannot take {channels}-channel views of {size} px: {error}") from error
     backbone.train()

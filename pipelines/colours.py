@@ -36,9 +36,7 @@ def random_colours(view: View, draws: NDArray[np.float32], rgb: bool) -> NDArray
     order = np.argsort(draws[..., 10:14], axis=-1)
 
     first, grey_slot = (1, 0) if view.grey_first else (0, 4)
-    rows[..., OPERATIONS:AMOUNTS][..., first : first + 4] = (
-        operations[order] * (jitter < view.jitter.p)[..., None]
-    )
+    rows[..., OPERATIONS:AMOUNTS][..., first : first + 4] = operations[order] * (jitter < view.jitter.p)[..., None]
     rows[..., AMOUNTS:][..., first : first + 4] = np.take_along_axis(amounts, order, axis=-1)
     rows[..., OPERATIONS + grey_slot] = SATURATION * rgb * (grey < view.grey)
     return rows

@@ -33,13 +33,9 @@ def encode_raw(pixels: Pixels) -> bytes:
 class Picture(ABC):
     """A file of which only the header has been read. `height` and `width` are those of the upright picture."""
 
-    def __init__(
-        self, data: bytes, height: int, width: int, channels: int, bits: int, orientation: int = 1
-    ) -> None:
+    def __init__(self, data: bytes, height: int, width: int, channels: int, bits: int, orientation: int = 1) -> None:
         if not 0 < height * width * max(channels, 3) <= 3 * MAX_PIXELS:
-            raise BadImage(
-                f"its size, {width}×{height}×{channels}, is outside the limit of {MAX_PIXELS:,} pixels"
-            )
+            raise BadImage(f"its size, {width}×{height}×{channels}, is outside the limit of {MAX_PIXELS:,} pixels")
         self.data, self.channels, self.bits = data, channels, bits
         self.orientation = orientation if orientation in range(1, 9) else 1
         self.height, self.width = (width, height) if self.orientation > 4 else (height, width)
@@ -165,9 +161,7 @@ class Bands(Picture):
             tifffile.PHOTOMETRIC(page.photometric).name,
             [int(sample) for sample in page.extrasamples],
         )
-        unnamed_bands = (
-            channels > 4 or 0 in extra or (kind == "MINISBLACK" and channels > 1 and not any(extra))
-        )
+        unnamed_bands = channels > 4 or 0 in extra or (kind == "MINISBLACK" and channels > 1 and not any(extra))
         if kind not in ("MINISBLACK", "RGB") or not (page.bitspersample > 8 or stacked or unnamed_bands):
             raise ValueError("left to Pillow")
         bits = 32 if page.dtype.kind == "f" else min(8 * page.dtype.itemsize, 32)
@@ -202,13 +196,7 @@ def open_picture(data: bytes) -> Picture:
     """Read the header, or raise BadImage."""
     start = data[:4]
     special = (
-        Jpeg
-        if start[:2] == b"\xff\xd8"
-        else Raw
-        if start == RAW_MAGIC
-        else Bands
-        if start in TIFF_MAGICS
-        else None
+        Jpeg if start[:2] == b"\xff\xd8" else Raw if start == RAW_MAGIC else Bands if start in TIFF_MAGICS else None
     )
     try:
         try:

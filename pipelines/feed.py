@@ -49,14 +49,13 @@ class ImageFeed:
         self.source, self.views, self.preprocessing, self.device = source, views, preprocessing, device
         self.reader = Reader(source, pixel_format, loading.max_bad_share)
         resolutions, workers = by_resolution(views), Workers(loading.threads)
+        self._workers = workers
         self._augments = [
             Augment(each, pixel_format, preprocessing.statistics, device, dtype, backend, workers)
             for each in resolutions
         ]
         found = survey(source, workers, pixel_format.channels, pixel_format.bits)
-        self.loader, self.choice = open_loader(
-            loader, self.reader, found, resolutions, device, loading, scratch
-        )
+        self.loader, self.choice = open_loader(loader, self.reader, found, resolutions, device, loading, scratch)
 
     @classmethod
     def for_evaluation(
@@ -87,19 +86,15 @@ class ImageFeed:
     def centres(self, batch_size: int, ids: NDArray[np.int64]) -> Iterator[tuple[NDArray[np.bool_], Batch]]:
         """Unaugmented and in order, with a mask that is False where a stand-in took a bad file's place."""
         share, starts = self.preprocessing.centre_share, range(0, len(ids), batch_size)
-        for crops in self.loader.crops(
-            plan_centres(0, ids[start : start + batch_size], share) for start in starts
-        ):
+        for crops in self.loader.crops(plan_centres(0, ids[start : start + batch_size], share) for start in starts):
             yield crops.ids == crops.plan.ids, self._batch(crops, crops.ids, 0)
 
     def _plan(self, order: Order, step: int) -> StepPlan:
         return plan_step(order, self.views, step, rgb=self.reader.format.channels == 3)
 
     def _batch(self, crops: Crops, ids: NDArray[np.int64], seed: int, extras: bool = True) -> Batch:
-        started = time.perf_counter()
+        started = time.perf_counter() - self._workers.queued_seconds
         stages = zip(self._augments, crops.pixels, self.loader.resolutions, strict=True)
-        stacks = tuple(
-            augment(pixels, crops.plan.colours[each.span], extras) for augment, pixels, each in stages
-        )
-        self.reader.seconds["augment"] += time.perf_counter() - started
+        stacks = tuple(augment(pixels, crops.plan.colours[each.span], extras) for augment, pixels, each in stages)
+        self.reader.seconds["augment"] += time.perf_counter() - self._workers.queued_seconds - started
         return Batch(to_device(ids, self.device), stacks, seed)

@@ -48,9 +48,7 @@ class Conversion:
 
         # JPEG would cost deep and multi-band pictures their data, and a .beton of originals its exactness.
         holds_as_jpeg = beton or (picture.bits == 8 and picture.channels in (1, 3))
-        as_jpeg = (
-            not self.raw and holds_as_jpeg and (self.short_side is not None or data.startswith(b"\xff\xd8"))
-        )
+        as_jpeg = not self.raw and holds_as_jpeg and (self.short_side is not None or data.startswith(b"\xff\xd8"))
         grey = as_jpeg and picture.channels == 1
         pixels, factor = picture.decode((PixelFormat(1) if grey else RGB) if beton else None, reduction)
         if reduction > 1:
@@ -71,12 +69,8 @@ class Conversion:
 
 
 def estimate_size(source: Source, conversion: Conversion, workers: Workers) -> int:
-    results = [
-        result for _, result in source.map(conversion, sample_ids(len(source), ESTIMATE_SAMPLE), workers)
-    ]
-    return int(
-        len(source) * np.mean([0 if isinstance(each, BadImage) else len(each.data) for each in results])
-    )
+    results = [result for _, result in source.map(conversion, sample_ids(len(source), ESTIMATE_SAMPLE), workers)]
+    return int(len(source) * np.mean([0 if isinstance(each, BadImage) else len(each.data) for each in results]))
 
 
 def pack(source: Source, out: Path, conversion: Conversion, threads: int | None = None) -> int:

@@ -55,9 +55,7 @@ def as_unsigned(values: NDArray[Any]) -> Pixels:
     """Integers of up to 16 bits keep every level. Other types have no agreed white, and are stretched."""
     if values.dtype.kind in "iu" and values.itemsize <= 2:
         lowest = np.iinfo(values.dtype).min
-        return (values.astype(np.int32) - lowest if lowest else values).astype(
-            f"u{values.itemsize}", copy=False
-        )
+        return (values.astype(np.int32) - lowest if lowest else values).astype(f"u{values.itemsize}", copy=False)
     values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
     black, white = min(values.min(), 0), max(values.max(), 1)
     return ((values - black) * (65535 / (white - black)) + 0.5).astype(np.uint16)

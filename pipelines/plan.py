@@ -29,9 +29,7 @@ class Order:
 
     def __init__(self, size: int, batch_size: int, seed: int, rank: int = 0, ranks: int = 1) -> None:
         if batch_size > size:
-            raise UserError(
-                f"The batch size is {batch_size}, but the data has only {size}. Lower --batch-size."
-            )
+            raise UserError(f"The batch size is {batch_size}, but the data has only {size}. Lower --batch-size.")
         if batch_size % ranks:
             raise UserError(f"The global batch size, {batch_size}, does not divide among {ranks} processes.")
         self.size, self.batch_size, self.seed, self.rank = size, batch_size, seed, rank
@@ -50,9 +48,7 @@ class Order:
     def begin(self, step: int) -> int:
         """Reseed torch for this step and rank, and return the step's seed that all ranks share."""
         seed = derived_seed(Purpose.TORCH, self.seed, step, self.rank)
-        torch.default_generator.manual_seed(
-            seed
-        )  # torch.manual_seed records a stack trace for each idle device type
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed records a stack trace for each idle device type
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed(seed)
         return derived_seed(Purpose.SHARED, self.seed, step)
@@ -63,9 +59,7 @@ class Sweep(Order):
 
     def __init__(self, order: Order, step: int) -> None:
         ranks = order.batch_size // len(order.places)
-        super().__init__(
-            order.size, order.batch_size, derived_seed(Purpose.SWEEP, order.seed, step), order.rank, ranks
-        )
+        super().__init__(order.size, order.batch_size, derived_seed(Purpose.SWEEP, order.seed, step), order.rank, ranks)
         self.steps_per_epoch = -(-self.size // self.batch_size)
 
 

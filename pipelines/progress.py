@@ -45,7 +45,8 @@ class Progress:
     def update(self, done: int, detail: str = "", log: bool = False) -> None:
         now = time.monotonic()
         left = (now - self._started) * (self._total - done) / max(done - self._first, 1)
-        line = f"{self._title} {done:,}/{self._total:,}  {detail}{'  ' * bool(detail)}{timedelta(seconds=round(left))} left"
+        parts = f"{self._title} {done:,}/{self._total:,}", detail, f"{timedelta(seconds=round(left))} left"
+        line = "  ".join(filter(None, parts))
         self._bar.update(self._task, completed=done, description=line)
         if self._shown and (log or (self._bar.disable and now - self._logged >= LOG_SECONDS)):
             self._logged = now

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -24,12 +24,10 @@ class Reader:
     def __init__(self, source: Source, pixel_format: PixelFormat, max_bad_share: float = 0.05) -> None:
         self.source, self.format, self._max_bad_share = source, pixel_format, max_bad_share
         self.bad: dict[int, str] = {}
-        self.seconds: Counter[str] = Counter()  # thread time by stage, to name the slowest one
+        self.seconds = defaultdict[str, float](float)  # thread time by stage, to name the slowest one
         self._lock = threading.Lock()
 
-    def use(
-        self, image: int, work: Callable[[Picture], Result], data: bytes | None = None
-    ) -> tuple[int, Result]:
+    def use(self, image: int, work: Callable[[Picture], Result], data: bytes | None = None) -> tuple[int, Result]:
         """Run `work` on the image, or on its stand-in if either raises BadImage. Gives the id that served.
 
         A loader that has read the image's file itself passes its `data`.

@@ -53,9 +53,7 @@ class View(Settings):
     grey_first: bool = False  # before the jitter, as MoCo v1 has it
     blur: Blur = Blur()
     solarise: Share = 0.0
-    kornia: dict[str, dict[str, Any]] = Field(
-        default_factory=dict
-    )  # class in kornia.augmentation → its arguments
+    kornia: dict[str, dict[str, Any]] = Field(default_factory=dict)  # class in kornia.augmentation → its arguments
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -52,17 +53,23 @@ class Workers:
 
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or usable_cores()
+        self.queued_seconds = 0.0  # for which `run` found every thread busy with another stage
 
-    def start(
-        self, work: Callable[[int, int], Result], count: int, urgent: bool = False
-    ) -> list[Future[Result]]:
+    def start(self, work: Callable[[int, int], Result], count: int, urgent: bool = False) -> list[Future[Result]]:
         """Begin `work(first, stop)` on ranges that together cover `count`."""
         tasks = min(count, self.threads * (1 if urgent else TASKS_PER_THREAD))
         spans = itertools.pairwise(count * i // tasks for i in range(tasks + 1))
         return [_pool(self.threads).submit(partial(work, *span), urgent) for span in spans]
 
     def run(self, work: Callable[[int, int], Result], count: int) -> list[Result]:
-        return [future.result() for future in self.start(work, count, urgent=True)]
+        def timed(first: int, stop: int) -> Result:
+            starts.append(time.perf_counter())
+            return work(first, stop)
+
+        starts = [time.perf_counter()]
+        results = [future.result() for future in self.start(timed, count, urgent=True)]
+        self.queued_seconds += starts[1] - starts[0]
+        return results
 
     def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Results in order, with a bounded number in flight."""

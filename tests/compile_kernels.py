@@ -16,13 +16,9 @@ SHARED_MEMORY = 99 * 1024  # the least that a block may use on any card since Am
 def compile_for(capability, compiled):
     def run(kernel, *arguments, grid, warmup, **options):
         given = list(zip(kernel.params, arguments, strict=True))
-        signature = {
-            each.name: "constexpr" if each.is_constexpr else mangle_type(value) for each, value in given
-        }
+        signature = {each.name: "constexpr" if each.is_constexpr else mangle_type(value) for each, value in given}
         constants = {each.name: value for each, value in given if each.is_constexpr}
-        built = triton.compile(
-            ASTSource(kernel, signature, constants), GPUTarget("cuda", capability, 32), options
-        )
+        built = triton.compile(ASTSource(kernel, signature, constants), GPUTarget("cuda", capability, 32), options)
         assert built.asm["cubin"] and built.metadata.shared <= SHARED_MEMORY, (kernel, built.metadata.shared)
         compiled.add(kernel)
 
@@ -32,12 +28,8 @@ def compile_for(capability, compiled):
 def call_everything():
     for channels, stored, dtype in ((3, torch.uint8, torch.bfloat16), (13, torch.uint16, torch.float32)):
         crops = torch.zeros(2, 2, 8, 8, channels, dtype=stored)
-        resize.resize_stored(
-            crops.flatten(), torch.zeros(2, 3, dtype=torch.long), torch.zeros(2, 2, 4), crops
-        )
-        colour.colour_views(
-            crops[0], torch.zeros(2, 13), 255, 3, torch.ones(channels), torch.ones(channels), dtype
-        )
+        resize.resize_stored(crops.flatten(), torch.zeros(2, 3, dtype=torch.long), torch.zeros(2, 2, 4), crops)
+        colour.colour_views(crops[0], torch.zeros(2, 13), 255, 3, torch.ones(channels), torch.ones(channels), dtype)
     for width in (128, 256):
         rows = torch.zeros(64, width)
         kernels.key_gradient(rows, rows, 0, kernels.attend(rows, rows, 0)[0], rows[:, 0])

@@ -1,4 +1,4 @@
-"""Trains every method in one launch, and records each step's gradients and images. `test_ranks.py` compares launches."""
+"""Trains every method in one launch, and records each step's gradients and images. For `test_ranks.py`."""
 
 import sys
 from pathlib import Path
@@ -48,9 +48,7 @@ def record_all(data, out):
             method,
             data,
             out / case,
-            **SETTINGS
-            | settings
-            | ({"weights": str(out / settings["weights"])} if "weights" in settings else {}),
+            **SETTINGS | settings | ({"weights": str(out / settings["weights"])} if "weights" in settings else {}),
         )
         if rank() == 0:
             save_file(seen, out / case / "seen.safetensors")

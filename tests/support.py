@@ -152,9 +152,7 @@ def open_feed(data, views, loader="native", device=DEVICE, pixel_format=RGB, scr
 
 
 def first_crops(feed, batch_size=None):
-    (crops,) = feed.loader.crops(
-        [plan_step(Order(len(feed.source), batch_size or len(feed.source), 0), feed.views, 0)]
-    )
+    (crops,) = feed.loader.crops([plan_step(Order(len(feed.source), batch_size or len(feed.source), 0), feed.views, 0)])
     return crops
 
 

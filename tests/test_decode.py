@@ -25,9 +25,7 @@ def as_viewers_show(image):
     upright = ImageOps.exif_transpose(image)
     upright = upright.convert("RGB") if upright.mode == "LAB" else upright
     return np.asarray(
-        Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA")).convert(
-            "RGB"
-        ),
+        Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA")).convert("RGB"),
         int,
     )
 
@@ -82,9 +80,7 @@ def test_a_drawing_on_a_clear_ground_is_not_black():
 )
 def test_thirteen_bands_come_through_however_they_were_saved(layout, options):
     values = np.random.default_rng(0).integers(1000, 1002, (20, 30, 13), np.uint16)
-    assert np.array_equal(
-        decoded(tiff(values if layout == "last" else values.transpose(2, 0, 1), **options)), values
-    )
+    assert np.array_equal(decoded(tiff(values if layout == "last" else values.transpose(2, 0, 1), **options)), values)
 
 
 def test_sixteen_bit_png_and_compressed_tiff_keep_every_level():

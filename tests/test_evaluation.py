@@ -48,9 +48,9 @@ def digits():
 def test_knn_agrees_with_scikit_learn(digits, monkeypatch, k):
     monkeypatch.setattr(knn, "BANK_ROWS", 700)
     bank, queries = digits
-    peer = KNeighborsClassifier(
-        k, metric="cosine", weights=lambda distances: np.exp((1 - distances) / 0.07)
-    ).fit(bank.features, bank.labels)
+    peer = KNeighborsClassifier(k, metric="cosine", weights=lambda distances: np.exp((1 - distances) / 0.07)).fit(
+        bank.features, bank.labels
+    )
     assert knn.knn_predict(bank, queries.features, k).tolist() == peer.predict(queries.features).tolist()
 
 
@@ -113,9 +113,7 @@ def test_protocols_tell_colours_apart_when_a_class_is_missing(run, folder, val, 
 def test_finetuning_takes_balanced_shares_and_leaves_the_run_alone(run, folder, val, capsys):
     before = (run / "backbone.safetensors").read_bytes()
     result = run_command(capsys, "eval", "finetune", run, "--data", folder, "--val", val, "--json")
-    assert [result[share]["labelled_images"] for share in ("1%", "10%")] == [4, 8] and result["10%"][
-        "top1"
-    ] > 70
+    assert [result[share]["labelled_images"] for share in ("1%", "10%")] == [4, 8] and result["10%"]["top1"] > 70
     assert (run / "backbone.safetensors").read_bytes() == before
     labels = np.repeat([0, 1, 2], [500, 100, 3])
     assert np.bincount(labels[balanced_subset(np.arange(603), labels, 0.1)]).tolist() == [50, 10, 1]
@@ -142,10 +140,7 @@ def test_embed_matches_a_plain_loop_and_leaves_out_bad_files(run, folder, tmp_pa
     stored, backbone = np.load(tmp_path / "out.npz"), api.load_backbone(run)
     assert stored["names"].tolist() == ["é0.png", "é1.png", "é2.png"]
     images = torch.stack(
-        [
-            to_tensor(picture(number, 64, 64).resize((32, 32), Image.Resampling.BILINEAR))
-            for number in range(3)
-        ]
+        [to_tensor(picture(number, 64, 64).resize((32, 32), Image.Resampling.BILINEAR)) for number in range(3)]
     )
     expected = backbone(normalize(images, backbone.preprocessing["mean"], backbone.preprocessing["std"]))
     np.testing.assert_allclose(stored["embeddings"], expected.detach(), atol=0.02)
@@ -155,9 +150,7 @@ def test_embed_matches_a_plain_loop_and_leaves_out_bad_files(run, folder, tmp_pa
 def test_a_running_run_is_read_from_its_checkpoint(run, tmp_path):
     running = shutil.copytree(run, tmp_path / "run")
     (running / "backbone.safetensors").unlink()
-    assert torch.equal(
-        api.load_backbone(running).net[0][0].weight, final_state(run)["method/backbone.net.0.0.weight"]
-    )
+    assert torch.equal(api.load_backbone(running).net[0][0].weight, final_state(run)["method/backbone.net.0.0.weight"])
 
 
 def shapes(root, count, seed):
@@ -201,17 +194,15 @@ def test_segmentation(run, tmp_path, capsys):
     (tmp_path / "test/masks/0.png").unlink()
     assert "no mask" in refusal("eval", "segment", run, "--data", tmp_path)
     truth, found = torch.randint(3, (2, 200))
-    assert intersection_over_union(
-        torch.tensor(scores.confusion_matrix(truth, found))
-    ).tolist() == pytest.approx(scores.jaccard_score(truth, found, average=None))
+    assert intersection_over_union(torch.tensor(scores.confusion_matrix(truth, found))).tolist() == pytest.approx(
+        scores.jaccard_score(truth, found, average=None)
+    )
 
 
 def test_detection_with_masks(run, tmp_path, capsys, monkeypatch):
     pytest.importorskip("pycocotools")
     monkeypatch.setattr("viewmill.evaluation.detect.REGIONS", 8)
-    files = [
-        shapes(tmp_path / name, count, count) / "boxes.json" for name, count in (("train", 8), ("test", 2))
-    ]
+    files = [shapes(tmp_path / name, count, count) / "boxes.json" for name, count in (("train", 8), ("test", 2))]
     result = run_command(
         capsys,
         "eval",
@@ -238,13 +229,8 @@ def test_mean_average_precision_on_known_answers(tmp_path):
     truth, numbers = read_annotations(shapes(tmp_path, 4, 0) / "boxes.json", ()), {"red": 1, "blue": 2}
 
     def score(shift):
-        boxes = [
-            [picture.objects[0]["bbox"][0] + shift, *picture.objects[0]["bbox"][1:]] for picture in truth
-        ]
-        found = [
-            {"image_id": at, "bbox": box, "category_id": 1 + at % 2, "score": 1.0}
-            for at, box in enumerate(boxes)
-        ]
+        boxes = [[picture.objects[0]["bbox"][0] + shift, *picture.objects[0]["bbox"][1:]] for picture in truth]
+        found = [{"image_id": at, "bbox": box, "category_id": 1 + at % 2, "score": 1.0} for at, box in enumerate(boxes)]
         return mean_average_precision(truth, [(64, 96)] * 4, found, numbers, "bbox")
 
     assert score(0) == pytest.approx({"map": 100, "map50": 100, "map75": 100})

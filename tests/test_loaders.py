@@ -33,9 +33,7 @@ from viewmill.pipelines.sources import open_source
 from viewmill.pipelines.views import View
 
 VIEWS = [View(size=24, count=2), View(size=9, area=(0.05, 0.2))]
-each_loader = pytest.mark.parametrize(
-    "loader", [pytest.param(name, marks=pytest.mark.kernels) for name in LOADERS]
-)
+each_loader = pytest.mark.parametrize("loader", [pytest.param(name, marks=pytest.mark.kernels) for name in LOADERS])
 
 
 def gaps_from_pillow(feed, crops, opened=lambda image: image.convert("RGB")):
@@ -62,9 +60,7 @@ def test_loaders_give_the_plans_ids_and_boxes_and_pillows_crops(folder, tmp_path
 
 @each_loader
 def test_real_photos_match_pillow(real_data, tmp_path, loader):
-    feed = open_feed(
-        real_data("photos"), [View(size=224), View(size=96)], loader, scratch=tmp_path, full_scale=True
-    )
+    feed = open_feed(real_data("photos"), [View(size=224), View(size=96)], loader, scratch=tmp_path, full_scale=True)
     assert gaps_from_pillow(feed, first_crops(feed, 24)).mean() < 1
 
 
@@ -103,9 +99,7 @@ def test_a_checkerboard_shrinks_to_flat_grey(tmp_path, loader):
         tmp_path / "board.png"
     )
     crops = first_crops(
-        open_feed(
-            tmp_path, [View(size=32, area=(1, 1), aspect=(1, 1))], loader, scratch=tmp_path / ".scratch"
-        )
+        open_feed(tmp_path, [View(size=32, area=(1, 1), aspect=(1, 1))], loader, scratch=tmp_path / ".scratch")
     )
     assert (crops.pixels[0].float() - 127.5)[:, :, 1:-1, 1:-1].abs().max() <= 1
 
@@ -139,9 +133,7 @@ def test_odd_files_give_the_same_upright_picture(tmp_path, loader):
         (tmp_path / name).write_bytes(data)
     feed = open_feed(tmp_path, VIEWS[:1], loader, scratch=tmp_path / ".scratch", full_scale=True)
     assert (
-        gaps_from_pillow(
-            feed, first_crops(feed), lambda image: ImageOps.exif_transpose(image).convert("RGB")
-        ).max()
+        gaps_from_pillow(feed, first_crops(feed), lambda image: ImageOps.exif_transpose(image).convert("RGB")).max()
         < 1.5
     )
     assert not feed.reader.bad
@@ -181,9 +173,7 @@ def test_a_run_finishes_and_names_its_bad_files(spoiled, tmp_path, capsys, loade
 
 @each_loader
 def test_stand_ins_are_the_same_on_every_loader(spoiled, tmp_path, loader):
-    crops, native = (
-        first_crops(open_feed(spoiled, VIEWS, name, scratch=tmp_path)) for name in (loader, "native")
-    )
+    crops, native = (first_crops(open_feed(spoiled, VIEWS, name, scratch=tmp_path)) for name in (loader, "native"))
     assert np.array_equal(crops.ids, native.ids) and (crops.ids != crops.plan.ids).sum() == 3
 
 
@@ -263,9 +253,7 @@ def test_files_written_by_ffcv_train(tmp_path, loader, mode):
             (24, 24), Image.Resampling.BILINEAR, (left, top, left + width, top + height)
         )
         assert np.abs(crop - np.asarray(expected, int)).mean() < 4
-    assert (
-        metrics(train("simclr", path, tmp_path / "run", steps=2, **loader_settings(loader)))[-1]["step"] == 2
-    )
+    assert metrics(train("simclr", path, tmp_path / "run", steps=2, **loader_settings(loader)))[-1]["step"] == 2
 
 
 @pytest.mark.parametrize("raw", [False, True])

@@ -40,9 +40,7 @@ def stepper_and_batch(name, device=CPU, network="small", images=16, **settings):
     backbone = ImageEncoder.untrained(network, IMAGENET).with_front(config.front).check_sizes([32]).backbone
     backbone.chunks, resolutions = config.chunks, by_resolution(config.views.values())
     dtype = torch.float64 if config.precision == "fp64" else torch.float32
-    stacks = tuple(
-        torch.randn(each.count * images, 3, each.size, each.size).to(device, dtype) for each in resolutions
-    )
+    stacks = tuple(torch.randn(each.count * images, 3, each.size, each.size).to(device, dtype) for each in resolutions)
     batch = Batch(torch.arange(images, device=device), stacks)
     setup = Setup(
         128,
@@ -140,9 +138,7 @@ def test_a_non_finite_step_reaches_nothing(method, optimiser):
     stepper(batch, 0)
     stepper(batch, 1)
     before = {
-        name: value.clone()
-        for name, value in stepper.method.backbone.state_dict().items()
-        if value.is_floating_point()
+        name: value.clone() for name, value in stepper.method.backbone.state_dict().items() if value.is_floating_point()
     }
     stepper(poisoned, 2)
     assert_identical(before, {name: stepper.method.backbone.state_dict()[name] for name in before})
@@ -188,9 +184,7 @@ def test_with_caching_the_queue_and_teacher_move_once_and_negatives_are_printed(
     before = method.key_encoder[1][0].weight.clone()
     stepper(batch, 0)
     assert method.queue.pushed == 16
-    assert_close(
-        method.key_encoder[1][0].weight, before.lerp(method.head[0].weight, 1 - method.config.momentum)
-    )
+    assert_close(method.key_encoder[1][0].weight, before.lerp(method.head[0].weight, 1 - method.config.momentum))
     train("simclr", folder, tmp_path, steps=1, batch_size=32, chunks=4)
     assert "62 negatives" in capsys.readouterr().err
 
@@ -224,9 +218,7 @@ def test_the_memory_bank_is_indexed_by_id_and_scored_before_it_moves():
 
 
 def test_swavs_prototypes_wait_and_its_queue_starts_when_told():
-    stepper, batch = stepper_and_batch(
-        "swav", **{"method.frozen_epochs": 0.25, "method.queue_from_epoch": 0.25}
-    )
+    stepper, batch = stepper_and_batch("swav", **{"method.frozen_epochs": 0.25, "method.queue_from_epoch": 0.25})
     method = stepper.method
     start = method.prototypes.detach().clone()
     for step, moved in enumerate([False, False, True]):
@@ -239,10 +231,7 @@ def test_deepcluster_starts_a_new_classifier_and_balances_by_size(folder, tmp_pa
     run = train("deepcluster", folder, tmp_path, steps=5)
     state = final_state(run)
     labels = state["method/labels.table"][:, 0]
-    assert (
-        state["optimiser/classifier.weight/step"] == 1
-        and state["optimiser/backbone.net.0.0.weight/step"] == 5
-    )
+    assert state["optimiser/classifier.weight/step"] == 1 and state["optimiser/backbone.net.0.0.weight/step"] == 5
     shares = labels.bincount(state["method/balance"][labels])
     assert_close(shares[shares > 0], torch.full_like(shares[shares > 0], 64 / len(labels.unique())))
     assert metrics(run)[-1]["nmi_labels"] > 10 and metrics(run)[-1]["nmi_previous"] > 10
@@ -251,9 +240,9 @@ def test_deepcluster_starts_a_new_classifier_and_balances_by_size(folder, tmp_pa
 
 
 def test_selas_labels_are_balanced(folder, tmp_path):
-    table = final_state(
-        train("sela", folder, tmp_path, steps=4, **{"method.sharpness": 200, "method.tolerance": 0.1})
-    )["method/labels.table"]
+    table = final_state(train("sela", folder, tmp_path, steps=4, **{"method.sharpness": 200, "method.tolerance": 0.1}))[
+        "method/labels.table"
+    ]
     assert all((head.bincount() - 16).abs().max() <= 4 for head in table.T)
 
 
@@ -321,15 +310,11 @@ def test_novel_categories_never_sees_withheld_labels(folder, tmp_path):
         for name, each in (("withheld", folder), ("unknown", data))
     ]
     assert_identical(
-        *(
-            {name: value for name, value in final_state(run).items() if name.startswith("method/")}
-            for run in runs
-        )
+        *({name: value for name, value in final_state(run).items() if name.startswith("method/")} for run in runs)
     )
     assert len((runs[1] / "clusters.csv").read_text().splitlines()) == 1 + 32
     assert (
-        "cluster_acc" in (runs[0] / "run.json").read_text()
-        and "cluster_acc" not in (runs[1] / "run.json").read_text()
+        "cluster_acc" in (runs[0] / "run.json").read_text() and "cluster_acc" not in (runs[1] / "run.json").read_text()
     )
 
 
@@ -365,6 +350,4 @@ def test_dino_matches_lightly_as_its_centre_moves():
     for _ in range(3):
         student, teacher = torch.randn(5, 6, 20, requires_grad=True), 0.1 * torch.randn(2, 6, 20)
         ours, theirs = method.loss(student, teacher), peer(list(teacher), list(student))
-        assert_close(
-            (ours, torch.autograd.grad(ours, student)), (theirs, torch.autograd.grad(theirs, student))
-        )
+        assert_close((ours, torch.autograd.grad(ours, student)), (theirs, torch.autograd.grad(theirs, student)))

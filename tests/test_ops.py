@@ -28,9 +28,7 @@ def small_tiles(monkeypatch):
 def assert_same_with_gradients(ours, plain, inputs, **tolerance):
     assert_close(ours, plain, **tolerance)
     upstream = torch.randn_like(ours)
-    assert_close(
-        torch.autograd.grad(ours, inputs, upstream), torch.autograd.grad(plain, inputs, upstream), **tolerance
-    )
+    assert_close(torch.autograd.grad(ours, inputs, upstream), torch.autograd.grad(plain, inputs, upstream), **tolerance)
 
 
 def log_domain_sinkhorn(scores, epsilon, iterations):
@@ -61,9 +59,7 @@ def test_batch_infonce(device):
     plain = F.cross_entropy(
         F.normalize(queries) @ F.normalize(torch.cat([keys, hard])).T / 0.05, torch.arange(9, device=device)
     )
-    assert_same_with_gradients(
-        ops.batch_infonce(queries, keys, 0.05, hard), plain, inputs, atol=1e-4, rtol=1e-4
-    )
+    assert_same_with_gradients(ops.batch_infonce(queries, keys, 0.05, hard), plain, inputs, atol=1e-4, rtol=1e-4)
 
 
 def test_losses_ignore_autocast(device):
@@ -122,9 +118,7 @@ def test_sinkhorn_matches_float64_at_a_sharp_epsilon_under_autocast(device, smal
         scores[7] = -1
     with torch.autocast(device.type, torch.bfloat16):
         codes = ops.sinkhorn(scores.bfloat16(), 0.01, iterations, rows=30)
-    assert_close(
-        codes, log_domain_sinkhorn(scores.bfloat16(), 0.01, iterations)[:30].float(), atol=1e-4, rtol=0
-    )
+    assert_close(codes, log_domain_sinkhorn(scores.bfloat16(), 0.01, iterations)[:30].float(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("views", "given", "prototypes"), [(2, 2, 5), (5, 2, 1100), (3, 1, 40)])
@@ -186,9 +180,7 @@ def test_lars_follows_each_papers_formula(options):
             direction = gradient + 0.1 * weight * (at < 2)
             if at < 2 and weight.any():
                 divisor = (
-                    gradient.norm() + 0.1 * weight.norm() + 1e-8
-                    if options.get("separate_norms")
-                    else direction.norm()
+                    gradient.norm() + 0.1 * weight.norm() + 1e-8 if options.get("separate_norms") else direction.norm()
                 )
                 ratio = options.get("trust", 0.001) * weight.norm() / divisor
                 direction *= min(ratio / rate, 1) if options.get("clip") else ratio
@@ -208,9 +200,7 @@ def test_kmeans_takes_the_same_steps_as_scikit_learn(small_tiles):
         ops.kmeans(points, 70, 5, torch.Generator().manual_seed(1)),
         KMeans(70, init=start.numpy(), max_iter=5, tol=0).fit(points.numpy()),
     )
-    assert ours.labels.tolist() == theirs.labels_.tolist() and ours.inertia.item() == pytest.approx(
-        theirs.inertia_
-    )
+    assert ours.labels.tolist() == theirs.labels_.tolist() and ours.inertia.item() == pytest.approx(theirs.inertia_)
 
 
 @pytest.mark.parametrize("spherical", [False, True])

@@ -16,10 +16,7 @@ def test_the_wheel_is_whole_and_trains_outside_the_checkout(folder, tmp_path):
         ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "runs"),
     )
     expected = {
-        f"viewmill/{path.relative_to(tree)}"
-        for name in PACKAGED
-        for path in (tree / name).rglob("*")
-        if path.is_file()
+        f"viewmill/{path.relative_to(tree)}" for name in PACKAGED for path in (tree / name).rglob("*") if path.is_file()
     }
     expected |= {f"viewmill/{path.name}" for path in tree.glob("*.py")}
     subprocess.run(
@@ -35,7 +32,8 @@ def test_the_wheel_is_whole_and_trains_outside_the_checkout(folder, tmp_path):
     script = f"""
 from viewmill.engine import cli
 assert {str(tmp_path / "site")!r} in cli.__file__
-cli.main(["train", "--recipe", "simclr-tiny", "--data", {str(folder)!r}, "--out", "run", "--steps", "1", "--batch-size", "8", "--augment", "kornia"])
+cli.main(["train", "--recipe", "simclr-tiny", "--data", {str(folder)!r}, "--out", "run",
+          "--steps", "1", "--batch-size", "8", "--augment", "kornia"])
 """
     subprocess.run(
         [sys.executable, "-c", script],
@@ -47,8 +45,7 @@ cli.main(["train", "--recipe", "simclr-tiny", "--data", {str(folder)!r}, "--out"
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys; from viewmill.engine.cli import build_parser; build_parser(); print({'torch', 'numpy'} & set(sys.modules))"
+    script = "import sys, viewmill.engine.cli as cli; cli.build_parser(); print({'torch', 'numpy'} & set(sys.modules))"
     assert (
-        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-        == "set()\n"
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "set()\n"
     )

@@ -16,8 +16,7 @@ from viewmill.pipelines.sources import open_source
 
 def contents(source):
     return [
-        (source.name(image), source.classes[source.labels[image]], source.read(image))
-        for image in range(len(source))
+        (source.name(image), source.classes[source.labels[image]], source.read(image)) for image in range(len(source))
     ]
 
 
@@ -46,8 +45,7 @@ def test_pictures_shrink_to_the_short_side_and_never_grow(tmp_path, capsys, name
     source = open_source(tmp_path / name)
     assert (
         np.abs(
-            pixels(source)
-            - np.asarray(picture(0, 300, 200).resize((100, 150), Image.Resampling.BILINEAR), int)
+            pixels(source) - np.asarray(picture(0, 300, 200).resize((100, 150), Image.Resampling.BILINEAR), int)
         ).mean()
         < tolerance
     )
@@ -57,9 +55,7 @@ def test_pictures_shrink_to_the_short_side_and_never_grow(tmp_path, capsys, name
 def test_deep_pictures_are_never_made_jpegs(tmp_path, capsys):
     tifffile.imwrite(tmp_path / "bands.tif", np.tile(np.arange(1000, 1013, dtype=np.uint16), (40, 40, 1)))
     run_command(capsys, "pack", tmp_path, tmp_path / "data.pack", "--short-side", 20)
-    assert np.array_equal(
-        pixels(open_source(tmp_path / "data.pack")), np.tile(np.arange(1000, 1013), (20, 20, 1))
-    )
+    assert np.array_equal(pixels(open_source(tmp_path / "data.pack")), np.tile(np.arange(1000, 1013), (20, 20, 1)))
     assert "16-bit 13-band" in refusal("pack", tmp_path, tmp_path / "data.beton")
 
 
@@ -77,10 +73,7 @@ def test_the_estimate_comes_first_and_bad_files_are_named(folder, tmp_path, caps
     (data / "class0/half.jpg").write_bytes((data / "class0/0.jpg").read_bytes()[:800])
     assert pack(open_source(data), tmp_path / "data.pack", Conversion(raw=True)) == 64
     estimate, bad = capsys.readouterr().err.splitlines()
-    assert (
-        f"about {(tmp_path / 'data.pack').stat().st_size / 1e6:.1f} MB" in estimate
-        and "class0/half.jpg" in bad
-    )
+    assert f"about {(tmp_path / 'data.pack').stat().st_size / 1e6:.1f} MB" in estimate and "class0/half.jpg" in bad
     assert "exists already" in refusal("pack", data, tmp_path / "data.pack")
 
 

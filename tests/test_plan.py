@@ -20,12 +20,7 @@ def test_batches_mix_sorted_classes_and_change_each_epoch():
     order = Order(20_000, 256, seed=0)
     assert all(len(set(order.ids(step) // 1000)) >= 19 for step in range(order.steps_per_epoch))
     first = set(order.ids(0))
-    assert (
-        max(
-            len(first & set(order.ids(order.steps_per_epoch + step))) for step in range(order.steps_per_epoch)
-        )
-        < 20
-    )
+    assert max(len(first & set(order.ids(order.steps_per_epoch + step))) for step in range(order.steps_per_epoch)) < 20
 
 
 def test_three_ranks_share_an_epoch_and_the_dropped_tail_varies():
@@ -65,10 +60,7 @@ def test_every_view_draws_its_own_box_factors_order_and_sigma():
 
 def test_steps_happen_as_often_as_asked_and_independently():
     rows = plan_step(Order(8000, 8000, 0), [VIEW], 0).colours
-    taken = (
-        rows[..., [colours.FLIP, colours.OPERATIONS, colours.OPERATIONS + 4, colours.SIGMA, colours.SOLARISE]]
-        > 0
-    )
+    taken = rows[..., [colours.FLIP, colours.OPERATIONS, colours.OPERATIONS + 4, colours.SIGMA, colours.SOLARISE]] > 0
     assert taken.mean((0, 1)) == pytest.approx([0.5, 0.8, 0.2, 0.5, 0.1], abs=0.015)
     assert np.abs(np.corrcoef(np.concatenate(taken, 1).T) - np.eye(10)).max() < 0.05
 
@@ -79,11 +71,7 @@ def test_boxes_are_distributed_as_torchvisions(shape):
     theirs = np.array(
         [RandomResizedCrop.get_params(torch.empty(1, *shape), (0.08, 1), (3 / 4, 4 / 3)) for _ in range(1500)]
     )
-    assert (
-        (ours[:, :2] >= 0).all()
-        and (ours[:, 2:] >= 1).all()
-        and (ours[:, :2] + ours[:, 2:] <= shape[::-1]).all()
-    )
+    assert (ours[:, :2] >= 0).all() and (ours[:, 2:] >= 1).all() and (ours[:, :2] + ours[:, 2:] <= shape[::-1]).all()
     for own, other in zip(ours.T, theirs[:, [1, 0, 3, 2]].T, strict=True):
         assert ks_2samp(own, other, method="asymp").statistic < 0.07
 

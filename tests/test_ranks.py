@@ -143,8 +143,7 @@ def test_workers_hold_the_folder_and_end_with_a_killed_launcher(folder, tmp_path
 
 def test_sigkill_while_saving_leaves_a_run_that_resumes_exactly(folder, tmp_path):
     arguments = [
-        (*command(folder, tmp_path / name, steps=30), "--checkpoint.steps", 1)
-        for name in ("killed", "straight")
+        (*command(folder, tmp_path / name, steps=30), "--checkpoint.steps", 1) for name in ("killed", "straight")
     ]
     process = launch(TRAIN, *arguments[0], ranks=1)
     (worker,) = workers_once_training(process, tmp_path / "killed")

@@ -165,7 +165,5 @@ def test_reference_lewel_b_loss():
     projections = [method.online(view) for view in case["features"]]
     agree(torch.stack(projections)[:, :, 0], case["z_global"])
     agree(torch.stack(projections)[:, :, 1:], case["z_aligned"])
-    check_loss(
-        method.loss(projections, [method.target(view) for view in case["target_features"]]), case, "features"
-    )
+    check_loss(method.loss(projections, [method.target(view) for view in case["target_features"]]), case, "features")
     agree(method.head.whole[0].weight.grad, case["grad_online_g_w1"])

@@ -23,8 +23,7 @@ def make(root, *names):
 
 def labelled(source):
     return {
-        source.name(image): source.classes[label] if label >= 0 else None
-        for image, label in enumerate(source.labels)
+        source.name(image): source.classes[label] if label >= 0 else None for image, label in enumerate(source.labels)
     }
 
 
@@ -159,9 +158,7 @@ def test_scan_counts_everything(folder, tmp_path, capsys):
 
 def test_scan_gives_each_bands_statistics(tmp_path, capsys):
     values = (
-        np.random.default_rng(0)
-        .normal(np.arange(1, 6) * 500, np.arange(1, 6) * 20, (4, 32, 32, 5))
-        .astype(np.uint16)
+        np.random.default_rng(0).normal(np.arange(1, 6) * 500, np.arange(1, 6) * 20, (4, 32, 32, 5)).astype(np.uint16)
     )
     for number, image in enumerate(values):
         tifffile.imwrite(tmp_path / f"{number}.tif", image, photometric="minisblack", planarconfig="contig")

@@ -47,9 +47,7 @@ def unfinished(folder, tmp_path):
 def test_a_run_learns_and_fills_its_folder(folder, tmp_path, capsys):
     run_command(
         capsys,
-        *train_words(
-            folder, tmp_path, "--epochs", 10, "--val", folder, "--checkpoint.steps=5", "--compile", "false"
-        ),
+        *train_words(folder, tmp_path, "--epochs", 10, "--val", folder, "--checkpoint.steps=5", "--compile", "false"),
     )
     rows, record = metrics(tmp_path), json.loads((tmp_path / "run.json").read_text())
     assert np.mean([row["loss"] for row in rows[-5:]]) < np.mean([row["loss"] for row in rows[:5]]) - 0.3
@@ -111,14 +109,10 @@ def test_mistakes_get_a_short_message_and_leave_no_run(folder, tmp_path, words, 
 
 
 def test_a_recipe_file_builds_on_another(tmp_path, capsys):
-    (tmp_path / "mine.yaml").write_text(
-        "base: swav-tiny\noptimiser.lr: 1e-2\nviews: {local: null, both: {size: 48}}\n"
-    )
+    (tmp_path / "mine.yaml").write_text("base: swav-tiny\noptimiser.lr: 1e-2\nviews: {local: null, both: {size: 48}}\n")
     shown = yaml.safe_load(run_command(capsys, "recipes", tmp_path / "mine.yaml"))
     assert (
-        shown["optimiser"]["lr"] == 0.01
-        and list(shown["views"]) == ["both"]
-        and shown["views"]["both"]["count"] == 2
+        shown["optimiser"]["lr"] == 0.01 and list(shown["views"]) == ["both"] and shown["views"]["both"]["count"] == 2
     )
     assert "simclr-imagenet" in run_command(capsys, "recipes").split()
 
@@ -186,8 +180,7 @@ def test_a_finished_run_is_never_overwritten(folder, tmp_path, capsys):
 def test_someone_elses_files_are_not_overwritten(folder, tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     assert (
-        "is not a run" in refusal(*train_words(folder, tmp_path))
-        and (tmp_path / "config.yaml").read_text() == "mine"
+        "is not a run" in refusal(*train_words(folder, tmp_path)) and (tmp_path / "config.yaml").read_text() == "mine"
     )
 
 
@@ -202,9 +195,7 @@ def test_resuming_names_what_changed_and_allows_data_to_move(folder, unfinished,
     with pytest.raises(api.UserError, match="other names, labels or contents"):
         train("simclr", moved, unfinished, steps=6)
     shutil.copy(folder / "class1/3.jpg", moved / "class1/3.jpg")
-    assert_identical(
-        final_state(train("simclr", moved, unfinished, steps=6)), final_state(tmp_path / "whole")
-    )
+    assert_identical(final_state(train("simclr", moved, unfinished, steps=6)), final_state(tmp_path / "whole"))
 
 
 def test_a_damaged_checkpoint_falls_back_and_a_newer_one_is_refused(folder, unfinished, tmp_path, capsys):
@@ -213,9 +204,7 @@ def test_a_damaged_checkpoint_falls_back_and_a_newer_one_is_refused(folder, unfi
     with pytest.raises(api.UserError, match="format version 2"):
         train("simclr", folder, unfinished, steps=6)
     latest.write_bytes(latest.read_bytes()[:-2])
-    assert_identical(
-        final_state(train("simclr", folder, unfinished, steps=6)), final_state(tmp_path / "whole")
-    )
+    assert_identical(final_state(train("simclr", folder, unfinished, steps=6)), final_state(tmp_path / "whole"))
     assert "Resuming from step 2." in capsys.readouterr().err
 
 
@@ -229,9 +218,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(folder, unfinished, tmp_pat
         patched.setattr(tensor_files, "save_file", fill_disk)
         train("simclr", folder, unfinished, steps=6, checkpoint={"steps": 1, "keep": 1})
     assert before == {path: path.read_bytes() for path in (unfinished / "checkpoints").iterdir()}
-    assert_identical(
-        final_state(train("simclr", folder, unfinished, steps=6)), final_state(tmp_path / "whole")
-    )
+    assert_identical(final_state(train("simclr", folder, unfinished, steps=6)), final_state(tmp_path / "whole"))
 
 
 class Constant(nn.Module):
@@ -272,9 +259,11 @@ def test_byol_without_its_predictor_raises_an_alarm_and_with_it_none(folder, tmp
     assert "method.predictor" in alarms(runs[0])[0] and alarms(runs[1]) == []
 
 
-def test_a_filling_queue_raises_no_alarm(folder, tmp_path, monkeypatch):
+def test_a_filling_queue_raises_no_alarm(tmp_path, monkeypatch):
+    for number in range(64):
+        picture(number).save(tmp_path / f"{number}.jpg")
     monkeypatch.setattr("viewmill.methods.base.LONGEST_QUEUE_SHARE", 100)
-    run = train("moco-v2", folder, tmp_path, steps=40, batch_size=32)
+    run = train("moco-v2", tmp_path, tmp_path / "run", steps=40, batch_size=32)
     assert metrics(run)[-1]["loss"] > metrics(run)[1]["loss"] and alarms(run) == []
 
 
@@ -298,9 +287,7 @@ def test_a_delay_in_a_stage_is_named_as_the_limit(folder, tmp_path, monkeypatch,
     train("simclr", folder, tmp_path / "warm", steps=1, **{"loading.resident": False})
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given: (time.sleep(delay), real(*given))[1])
-    run = train(
-        "simclr", folder / "class0", tmp_path / "run", steps=8, batch_size=4, **{"loading.resident": False}
-    )
+    run = train("simclr", folder / "class0", tmp_path / "run", steps=8, batch_size=4, **{"loading.resident": False})
     assert json.loads((run / "run.json").read_text())["limit"] == stage
     assert Counter(row["limit"] for row in metrics(run)).most_common(1)[0][0] == stage
 
@@ -309,13 +296,9 @@ def test_a_delay_in_a_stage_is_named_as_the_limit(folder, tmp_path, monkeypatch,
 def test_deep_images_train_and_export_with_their_own_statistics(tmp_path, capsys, channels):
     (data := tmp_path / "data").mkdir()
     for number in range(16):
-        tifffile.imwrite(
-            data / f"{number:02}.tif", np.full((channels, 32, 32), 1000 + number, np.uint16).squeeze()
-        )
+        tifffile.imwrite(data / f"{number:02}.tif", np.full((channels, 32, 32), 1000 + number, np.uint16).squeeze())
     run = train("byol", data, tmp_path / "run", steps=2, backbone="resnet18", batch_size=4)
-    assert (
-        len(np.unique(api.embed(run, data).embeddings.round(3), axis=0)) == 16
-    )  # 1000 and 1001 stay distinct
+    assert len(np.unique(api.embed(run, data).embeddings.round(3), axis=0)) == 16  # 1000 and 1001 stay distinct
     run_command(capsys, "export", run, "--to", "torchvision", "--out", tmp_path / "export")
     card = json.loads((tmp_path / "export/model.preprocessing.json").read_text())
     assert np.array(card["mean"]) * card["white"] == pytest.approx([1007.5] * channels)
@@ -370,22 +353,11 @@ def test_released_formats_still_open(tmp_path, capsys):
             [0] * 4 + [1] * 4,
         )
         assert run_command(capsys, "scan", stored / name, "--json")["images"] == 8
-    run_command(
-        capsys,
-        "train",
-        "--recipe",
-        stored / "run/config.yaml",
-        "--data",
-        stored / "data.pack",
-        "--out",
-        stored / "run",
-    )
-    torch.testing.assert_close(
-        load_file(stored / "run/backbone.safetensors"),
-        load_file(stored / "finished.safetensors"),
-        atol=1e-3,
-        rtol=1e-3,
-    )
+    networks = [nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.BatchNorm2d(4), nn.Tanh()) for _ in range(2)]
+    run = api.train(stored / "run/config.yaml", stored / "data.pack", stored / "run", backbone=networks[0])
+    assert "Resuming from step 2." in capsys.readouterr().err
+    expected = api.load_backbone(stored / "finished.safetensors", networks[1]).state_dict()
+    torch.testing.assert_close(api.load_backbone(run, networks[0]).cpu().state_dict(), expected, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.kernels

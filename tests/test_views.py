@@ -29,9 +29,7 @@ ADJUST = {
 }
 
 
-def augment(
-    view, crops, rows, device, backend="fused", pixel_format=RGB, dtype=torch.float32, statistics=None
-):
+def augment(view, crops, rows, device, backend="fused", pixel_format=RGB, dtype=torch.float32, statistics=None):
     stage = Augment(
         by_resolution([view])[0],
         pixel_format,
@@ -49,17 +47,13 @@ def rows_for(view, count, seed=0, rgb=True):
 
 def noise(count, size, pixel_format=RGB):
     shape = count, size, size, pixel_format.channels
-    return torch.from_numpy(
-        np.random.default_rng(size).integers(0, pixel_format.white + 1, shape, pixel_format.dtype)
-    )
+    return torch.from_numpy(np.random.default_rng(size).integers(0, pixel_format.white + 1, shape, pixel_format.dtype))
 
 
 def with_torchvision(crop, row, taps):
     image = crop.permute(2, 0, 1) / 255
     image = tv.horizontal_flip(image) if row[colours.FLIP] else image
-    for operation, amount in zip(
-        row[colours.OPERATIONS : colours.AMOUNTS], row[colours.AMOUNTS :], strict=True
-    ):
+    for operation, amount in zip(row[colours.OPERATIONS : colours.AMOUNTS], row[colours.AMOUNTS :], strict=True):
         image = ADJUST[operation](image, float(amount)) if operation else image
     image = tv.gaussian_blur(image, taps, float(row[colours.SIGMA])) if row[colours.SIGMA] else image
     return tv.solarize(image, 0.5) if row[colours.SOLARISE] else image
@@ -76,9 +70,7 @@ def test_the_chain_matches_torchvision_and_kornia(device, size, grey_first):
     for backend in ("fused", "kornia"):
         views = augment(view, crops, rows, device, backend, statistics=statistics)
         assert views.is_contiguous(memory_format=torch.channels_last)
-        torch.testing.assert_close(
-            views, tv.normalize(expected, statistics.mean, statistics.std), atol=1e-3, rtol=0
-        )
+        torch.testing.assert_close(views, tv.normalize(expected, statistics.mean, statistics.std), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -87,9 +79,7 @@ def test_the_chain_matches_torchvision_and_kornia(device, size, grey_first):
 def test_other_depths_and_bands_match_kornia(device, pixel_format):
     view = View(size=18, **STRONG)
     crops, rows = noise(6, 18, pixel_format), rows_for(view, 6, rgb=pixel_format.channels == 3)
-    fused, portable = (
-        augment(view, crops, rows, device, backend, pixel_format) for backend in ("fused", "kornia")
-    )
+    fused, portable = (augment(view, crops, rows, device, backend, pixel_format) for backend in ("fused", "kornia"))
     torch.testing.assert_close(fused, portable, atol=1e-4, rtol=0)
 
 

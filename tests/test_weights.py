@@ -27,7 +27,8 @@ from load import load
 plain = torchvision.models.resnet18()
 plain.fc = torch.nn.Identity()
 plain.load_state_dict(load_file("torchvision/model.safetensors"), strict=True)
-models = {"plain": plain, "script": load("torchvision/model.safetensors"), "timm": timm.create_model("local-dir:timm", pretrained=True)}
+models = {"plain": plain, "script": load("torchvision/model.safetensors")}
+models["timm"] = timm.create_model("local-dir:timm", pretrained=True)
 images = load_file("images.safetensors")["images"]
 save_file({name: model.eval()(images).detach() for name, model in models.items()}, "features.safetensors")
 """
@@ -76,9 +77,7 @@ def test_detectron2_gets_its_names_and_every_setting_that_it_would_get_wrong(res
     }
     assert len(model) == 100 and all(torch.equal(model[theirs], own[ours]) for theirs, ours in pairs.items())
     config = yaml.safe_load((tmp_path / "r18.yaml").read_text())
-    assert config["INPUT"]["FORMAT"] == "RGB" and config["MODEL"]["PIXEL_MEAN"][0] == pytest.approx(
-        255 * 0.4914
-    )
+    assert config["INPUT"]["FORMAT"] == "RGB" and config["MODEL"]["PIXEL_MEAN"][0] == pytest.approx(255 * 0.4914)
     assert config["MODEL"]["PIXEL_STD"][2] == pytest.approx(255 * 0.2010) and config["MODEL"]["BACKBONE"] == {
         "FREEZE_AT": 0
     }
@@ -93,9 +92,7 @@ def test_detectron2_gets_its_names_and_every_setting_that_it_would_get_wrong(res
 def test_a_partial_load_is_an_error(folder, tmp_path):
     state = torchvision.models.resnet18().state_dict()
     save_file(state, tmp_path / "whole.safetensors")
-    save_file(
-        {name: value for name, value in state.items() if "layer4" not in name}, tmp_path / "part.safetensors"
-    )
+    save_file({name: value for name, value in state.items() if "layer4" not in name}, tmp_path / "part.safetensors")
     train(
         "simclr",
         folder,
@@ -149,9 +146,7 @@ def test_a_timm_model_gives_timms_features_and_trains(folder, tmp_path, capsys, 
     model = timm.create_model(name).eval()
     timm.models._hub.save_for_hf(model, tmp_path / "model", safe_serialization=True)
     picture(0, 200, 200).save(tmp_path / "image.png")
-    image = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(picture(0, 200, 200))[
-        None
-    ]
+    image = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(picture(0, 200, 200))[None]
     expected = model.forward_head(model.forward_features(image), pre_logits=True).detach()
     assert (
         torch.cosine_similarity(
@@ -173,9 +168,7 @@ def test_a_transformers_model_trains_and_goes_back(folder, tmp_path, capsys):
         transformers.Dinov2Config(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, patch_size=8)
     ).eval()
     model.save_pretrained(tmp_path / "model")
-    transformers.BitImageProcessor(size={"shortest_edge": 40}, crop_size=32).save_pretrained(
-        tmp_path / "model"
-    )
+    transformers.BitImageProcessor(size={"shortest_edge": 40}, crop_size=32).save_pretrained(tmp_path / "model")
     backbone = api.load_backbone(tmp_path / "model")
     assert_close(backbone(IMAGES), model(IMAGES).pooler_output)
     assert backbone.maps(IMAGES)[-1].shape == (3, 16, 4, 4) and backbone.preprocessing["crop_share"] == 0.8

@@ -61,6 +61,4 @@ def run(options: argparse.Namespace) -> None:
     if options.untrained:
         result["untrained"] = protocol.score(protocol.baseline(encoder))
     show(result, options.json)
-    record_evaluation(
-        Path(options.encoder), options.kind, {"data": str(options.val or options.data), **own, **result}
-    )
+    record_evaluation(Path(options.encoder), options.kind, {"data": str(options.val or options.data), **own, **result})

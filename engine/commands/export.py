@@ -8,12 +8,8 @@ from .options import add_encoder, open_encoder
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     add_encoder(parser)
-    parser.add_argument(
-        "--to", required=True, choices=("torchvision", "timm", "onnx", "detectron2", "transformers")
-    )
-    parser.add_argument(
-        "--out", type=Path, required=True, metavar="PATH", help="a folder, or the weights file"
-    )
+    parser.add_argument("--to", required=True, choices=("torchvision", "timm", "onnx", "detectron2", "transformers"))
+    parser.add_argument("--out", type=Path, required=True, metavar="PATH", help="a folder, or the weights file")
 
 
 def run(options: argparse.Namespace) -> None:

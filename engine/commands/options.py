@@ -15,11 +15,11 @@ TEXT_SETTINGS = ("data", "val", "out", "weights", "backbone")
 
 
 def add_recipe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--recipe", required=True, metavar="NAME|FILE", help="`viewmill recipes` lists the names"
-    )
+    parser.add_argument("--recipe", required=True, metavar="NAME|FILE", help="`viewmill recipes` lists the names")
     parser.set_defaults(settings=[])
-    parser.epilog = "Any key of the recipe can be set too, such as --optimiser.lr 0.1. `viewmill recipes NAME` shows them."
+    parser.epilog = (
+        "Any key of the recipe can be set too, such as --optimiser.lr 0.1. `viewmill recipes NAME` shows them."
+    )
 
 
 def add_sources(parser: argparse.ArgumentParser) -> None:
@@ -31,12 +31,8 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
 
 def add_encoder(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("encoder", metavar="RUN", help="a run, a safetensors file, or a public model's name")
-    parser.add_argument(
-        "--backbone", default="", metavar="NAME", help="for weights that viewmill did not write"
-    )
-    parser.add_argument(
-        "--size", type=positive, metavar="PIXELS", help="of the images (default: as in training)"
-    )
+    parser.add_argument("--backbone", default="", metavar="NAME", help="for weights that viewmill did not write")
+    parser.add_argument("--size", type=positive, metavar="PIXELS", help="of the images (default: as in training)")
 
 
 def open_encoder(options: argparse.Namespace) -> "ImageEncoder":
@@ -88,13 +84,7 @@ def _lines(result: dict[str, Any], indent: str) -> list[str]:
     def text(value: Any) -> str:
         if isinstance(value, list | tuple):
             return ", ".join(map(text, value))
-        return (
-            f"{value:.4g}"
-            if isinstance(value, float)
-            else str(value)
-            if str(value).isprintable()
-            else repr(value)
-        )
+        return f"{value:.4g}" if isinstance(value, float) else str(value) if str(value).isprintable() else repr(value)
 
     lines = []
     for key, value in result.items():

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from .options import add_sources, positive
 
@@ -16,9 +17,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         "--quality", type=int, choices=range(1, 101), default=90, metavar="1-100", help="of those JPEGs (90)"
     )
     parser.add_argument("--raw", action="store_true", help="store uncompressed pixels")
-    parser.add_argument(
-        "--format", choices=("viewmill", "beton"), help="default: beton if OUT ends in .beton"
-    )
+    parser.add_argument("--format", choices=("viewmill", "beton"), help="default: beton if OUT ends in .beton")
     parser.add_argument("--threads", type=positive, metavar="N")
 
 
@@ -27,10 +26,8 @@ def run(options: argparse.Namespace) -> None:
     from ...pipelines.sources import open_source
 
     out = options.out.expanduser()
-    kind = options.format or ("beton" if out.suffix.lower() == ".beton" else "viewmill")
+    kind: Any = options.format or ("beton" if out.suffix.lower() == ".beton" else "viewmill")
     source = open_source(options.sources, options.label_column)
-    count = pack(
-        source, out, Conversion(options.short_side, options.raw, options.quality, kind), options.threads
-    )
+    count = pack(source, out, Conversion(options.short_side, options.raw, options.quality, kind), options.threads)
     bad = f" {len(source) - count:,} bad file(s) were left out." if count < len(source) else ""
     print(f"{out}: {count:,} images, {out.stat().st_size / 1e6:,.1f} MB.{bad}")

@@ -18,6 +18,4 @@ def run(options: argparse.Namespace) -> None:
         from ..config import load_config
 
         config, _ = load_config(options.name)
-        print(
-            yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, default_flow_style=None), end=""
-        )
+        print(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, default_flow_style=None), end="")

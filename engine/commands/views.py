@@ -37,7 +37,5 @@ def run(options: argparse.Namespace) -> None:
         feed = open_feed(
             config, source, preprocessing_for(config, source), default_device(), torch.float32, Path(scratch)
         )
-        view_sheet(feed, Order(len(source), min(options.images, len(source)), config.seed)).save(
-            partial, "PNG"
-        )
+        view_sheet(feed, Order(len(source), min(options.images, len(source)), config.seed)).save(partial, "PNG")
     print(options.out)

@@ -1,7 +1,6 @@
 """What the loop needs to know of a kind of data."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
@@ -26,12 +25,10 @@ class Task(ABC):
     labels: Tensor | None = None  # by sample id, for the online probe
     facts: Any = None  # becomes the method's `setup.data`
 
-    def __init__(
-        self, settings: Any, device: torch.device, dtype: torch.dtype, network: nn.Module | None
-    ) -> None:
+    def __init__(self, settings: Any, device: torch.device, dtype: torch.dtype, network: nn.Module | None) -> None:
         """Check the data and build the backbone. Slow preparation belongs in `open_loader`."""
         self.config, self.device, self.dtype = settings, device, dtype
-        self.stage_seconds: Counter[str] = Counter()
+        self.stage_seconds: dict[str, float] = {}
 
     @property
     def backbone(self) -> Backbone:

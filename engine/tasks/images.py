@@ -43,9 +43,7 @@ class Normalise(Settings):
 
 
 def _without_removed(views: Any) -> Any:
-    return (
-        {name: view for name, view in views.items() if view is not None} if isinstance(views, dict) else views
-    )
+    return {name: view for name, view in views.items() if view is not None} if isinstance(views, dict) else views
 
 
 class ImageConfig(Config):
@@ -96,9 +94,7 @@ class ImageTask(Task):
         self.samples, self.labels = len(self.source), torch.tensor(self.source.labels)
         self.views = tuple(each.count for each in by_resolution(config.views.values()))
         labelled = len(self.source.classes) > 1 or config.val is not None
-        self._pair = (
-            LabelledPair(self.source, open_source(config.val) if config.val else None) if labelled else None
-        )
+        self._pair = LabelledPair(self.source, open_source(config.val) if config.val else None) if labelled else None
 
         wanted = preprocessing_for(config, self.source)
         start = config.weights or (config.backbone if is_public_name(config.backbone) else None)
@@ -152,15 +148,13 @@ class ImageTask(Task):
         if type(method).pictures is not Method.pictures:
             (batch,) = self.feed.batches(order, [0])
             with evaluating(method), replacing(run / "pictures.png") as path:
-                contact_sheet(
-                    [displayable(column[:8], self.facts) for column in method.pictures(batch)]
-                ).save(path, "PNG")
+                contact_sheet([displayable(column[:8], self.facts) for column in method.pictures(batch)]).save(
+                    path, "PNG"
+                )
         if clusters is None:
             return {}
         write_clusters(run / "clusters.csv", self.source, clusters, self.feed.reader.bad)
-        return {
-            f"cluster_{name}": value for name, value in self._cluster_scores(clusters, matched=True).items()
-        }
+        return {f"cluster_{name}": value for name, value in self._cluster_scores(clusters, matched=True).items()}
 
     def evaluate(self, samples: int | None, board: Any) -> dict[str, float]:
         if self._pair is None:

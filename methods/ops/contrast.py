@@ -28,9 +28,7 @@ class _LogPartition(torch.autograd.Function):
         key_gradient = None
         if for_keys:
             queries, keys, log_sums = for_keys
-            key_gradient = backend_for(keys).key_gradient(
-                queries, keys, ctx.own, log_sums, upstream.contiguous()
-            )
+            key_gradient = backend_for(keys).key_gradient(queries, keys, ctx.own, log_sums, upstream.contiguous())
         return upstream[:, None] * mean_keys, key_gradient, None
 
 
@@ -38,9 +36,7 @@ class _LogPartition(torch.autograd.Function):
 def log_partition(queries: Tensor, keys: Tensor, own: int | None = None) -> Tensor:
     """log Σ_j exp(queries[i] · keys[j]) for each i. With `own`, query i leaves out key own + i."""
     if queries.ndim != 2 or queries.shape[1:] != keys.shape[1:]:
-        raise ValueError(
-            f"Queries {tuple(queries.shape)} and keys {tuple(keys.shape)} must be rows of one width."
-        )
+        raise ValueError(f"Queries {tuple(queries.shape)} and keys {tuple(keys.shape)} must be rows of one width.")
     return _LogPartition.apply(queries.contiguous(), keys.to(queries.dtype).contiguous(), own)
 
 
@@ -52,9 +48,7 @@ def nt_xent(first: Tensor, second: Tensor, temperature: float) -> Tensor:
     return (log_partition(anchors, gather(views), own=rank() * len(views)) - positives).mean()
 
 
-def batch_infonce(
-    queries: Tensor, keys: Tensor, temperature: float, negatives: Tensor | None = None
-) -> Tensor:
+def batch_infonce(queries: Tensor, keys: Tensor, temperature: float, negatives: Tensor | None = None) -> Tensor:
     """Query i picks key i from the keys and further `negatives` of all ranks. Both sides get gradients."""
     anchors, keys = unit(queries) / temperature, unit(keys)
     candidates = keys if negatives is None else torch.cat([keys, unit(negatives)])

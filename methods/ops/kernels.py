@@ -33,9 +33,7 @@ def _store_rows(matrix, rows, count, width, values, WIDTH: tl.constexpr):
 @triton.jit
 def _product(left, right):
     # Plain TF32 keeps three digits, which dividing by the temperature would magnify.
-    return tl.dot(
-        left, right, input_precision="tf32x3" if left.dtype == tl.float32 else "ieee", out_dtype=left.dtype
-    )
+    return tl.dot(left, right, input_precision="tf32x3" if left.dtype == tl.float32 else "ieee", out_dtype=left.dtype)
 
 
 @triton.jit
@@ -69,9 +67,7 @@ def attend_kernel(
         peak = new_peak
     total = tl.maximum(total, 1.0)  # below 1 only where no key counted, and then the peak is LOWEST
     tl.store(log_sums + part * count + rows, peak + tl.log(total), rows < count)
-    _store_rows(
-        means + part.to(tl.int64) * count * width, rows, count, width, weighted / total[:, None], WIDTH
-    )
+    _store_rows(means + part.to(tl.int64) * count * width, rows, count, width, weighted / total[:, None], WIDTH)
 
 
 @triton.jit
@@ -122,9 +118,7 @@ def attend(queries: Tensor, keys: Tensor, own: int | None) -> tuple[Tensor, Tens
     return log_sums.logsumexp(0), means.mul_(log_sums.softmax(0)[..., None]).sum(0)
 
 
-def key_gradient(
-    queries: Tensor, keys: Tensor, own: int | None, log_sums: Tensor, upstream: Tensor
-) -> Tensor:
+def key_gradient(queries: Tensor, keys: Tensor, own: int | None, log_sums: Tensor, upstream: Tensor) -> Tensor:
     count, width = queries.shape
     if width > WIDEST_EMBEDDING or not len(keys):
         return tiled.key_gradient(queries, keys, own, log_sums, upstream)
@@ -154,9 +148,7 @@ def row_peaks_kernel(scores, column_peaks, out, count, width, BLOCK: tl.constexp
     row = tl.program_id(0)
     peaks = tl.full((BLOCK,), LOWEST, out.dtype.element_ty)
     for start in range(0, width, BLOCK):
-        peaks = tl.maximum(
-            peaks, _shifted_scores(scores, column_peaks, row, start + tl.arange(0, BLOCK), count, width)
-        )
+        peaks = tl.maximum(peaks, _shifted_scores(scores, column_peaks, row, start + tl.arange(0, BLOCK), count, width))
     tl.store(out + row, tl.max(peaks, 0))
 
 
@@ -188,9 +180,7 @@ def sums_kernel(
 
 
 @triton.jit
-def codes_kernel(
-    scores, column_peaks, row_peaks, sharpness, scales, sums, out, count, width, BLOCK: tl.constexpr
-):
+def codes_kernel(scores, column_peaks, row_peaks, sharpness, scales, sums, out, count, width, BLOCK: tl.constexpr):
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = _affinities(scores, column_peaks, row_peaks, sharpness, row, columns, count, width)
     values *= tl.load(scales + columns, columns < width, other=0.0) / tl.load(sums + row)
@@ -260,7 +250,5 @@ def swapped(scores: Tensor, codes: Tensor, temperature: float) -> tuple[Tensor, 
     views, images, width = scores.shape
     losses, gradient = scores.new_empty(views, images), torch.empty_like(scores)
     sharpness = scores.new_full((1,), 1 / temperature)
-    swapped_kernel[(views * images,)](
-        scores, codes, sharpness, losses, gradient, images, width, len(codes), ROW_BLOCK
-    )
+    swapped_kernel[(views * images,)](scores, codes, sharpness, losses, gradient, images, width, len(codes), ROW_BLOCK)
     return losses.sum(), gradient.mul_

@@ -23,9 +23,7 @@ def full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments,
     @wraps(function)
     def wrapper(*arguments: Any, **named: Any) -> Result:
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            return function(
-                *map(widened, arguments), **{name: widened(value) for name, value in named.items()}
-            )
+            return function(*map(widened, arguments), **{name: widened(value) for name, value in named.items()})
 
     return wrapper
 

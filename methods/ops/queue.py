@@ -28,7 +28,7 @@ class Queue(nn.Module):
 
     @torch.no_grad()
     def push(self, keys: Tensor) -> None:
-        """Add every rank's keys in place of the oldest. A batch with a non-finite value leaves the slots as they are."""
+        """Add every rank's keys in place of the oldest. A batch with a non-finite value is not written."""
         keys = gather(keys.detach())
         sound, newest = keys.isfinite().all(), keys[-len(self.slots) :]
         self.pushed += len(keys)

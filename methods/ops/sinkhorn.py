@@ -43,18 +43,14 @@ class Assignment(NamedTuple):
 
 @torch.no_grad()
 @full_precision
-def balanced_labels(
-    logits: Tensor, sharpness: float = 25.0, tolerance: float = 0.1, most: int = 1000
-) -> Assignment:
+def balanced_labels(logits: Tensor, sharpness: float = 25.0, tolerance: float = 0.1, most: int = 1000) -> Assignment:
     """SeLa's labels: the likeliest under `logits` that give all classes about the same size. On one rank's data.
 
     Float32 is enough, as scales that grow too far apart are folded into the matrix, which is then made again.
     """
     logits, (count, classes) = logits.contiguous(), logits.shape
     log_sums = torch.cat([logits[rows].logsumexp(1) for rows in row_tiles(logits)])
-    offsets = torch.stack([(logits[rows] - log_sums[rows, None]).amax(0) for rows in row_tiles(logits)]).amax(
-        0
-    )
+    offsets = torch.stack([(logits[rows] - log_sums[rows, None]).amax(0) for rows in row_tiles(logits)]).amax(0)
     affinities = backend_for(logits).Affinities(logits, offsets, 1 / sharpness)
     row_scales = (sharpness * (affinities.row_peaks - log_sums)).exp()
     converged = False
@@ -63,9 +59,7 @@ def balanced_labels(
     for iteration in range(most):
         scales = count / classes / affinities.column_sums(row_scales).clamp_min(1 / WIDEST_SCALES)
         row_scales, earlier = 1 / affinities.row_sums(scales), row_scales
-        if iteration % CHECK_EVERY == 0 and (
-            converged := bool((earlier / row_scales - 1).abs().sum() <= tolerance)
-        ):
+        if iteration % CHECK_EVERY == 0 and (converged := bool((earlier / row_scales - 1).abs().sum() <= tolerance)):
             break
         if scales.amax() > WIDEST_SCALES * scales.amin():
             offsets, scales, affinities = offsets - scales.log() / sharpness, torch.ones_like(scales), None

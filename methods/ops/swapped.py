@@ -35,7 +35,5 @@ def swapped_loss(scores: Tensor, codes: Tensor, temperature: float = 0.1) -> Ten
     with rows that sum to 1.
     """
     if scores.ndim != 3 or scores.shape[1:] != codes.shape[1:] or len(codes) > len(scores):
-        raise ValueError(
-            f"Scores {tuple(scores.shape)} and codes {tuple(codes.shape)} do not belong together."
-        )
+        raise ValueError(f"Scores {tuple(scores.shape)} and codes {tuple(codes.shape)} do not belong together.")
     return _Swapped.apply(scores.contiguous(), codes.detach().to(scores.dtype).contiguous(), temperature)

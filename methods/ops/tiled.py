@@ -1,4 +1,4 @@
-"""The fused operations in torch. Logits are made a cache-sized tile at a time. `kernels.py` has the same functions in Triton."""
+"""The fused operations in torch, with logits made a cache-sized tile at a time. `kernels.py` has them in Triton."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -52,9 +52,7 @@ def attend(queries: Tensor, keys: Tensor, own: int | None) -> tuple[Tensor, Tens
     return (peak / LOG2_E + total.log())[:, 0], weighted / total.clamp_min(1)
 
 
-def key_gradient(
-    queries: Tensor, keys: Tensor, own: int | None, log_sums: Tensor, upstream: Tensor
-) -> Tensor:
+def key_gradient(queries: Tensor, keys: Tensor, own: int | None, log_sums: Tensor, upstream: Tensor) -> Tensor:
     gradient, weighted = torch.zeros_like(keys), queries * upstream[:, None]
     for rows, columns, logits in _logit_tiles(queries, keys, own):
         gradient[columns].addmm_(logits.sub_(log_sums[rows, None], alpha=LOG2_E).exp2_().T, weighted[rows])
@@ -93,21 +91,16 @@ def _in_shares(rows: Tensor) -> Tensor:
 def _empty_like(values: Tensor) -> Tensor:
     on_host = values.device.type == "cpu"
     return (
-        _BUFFERS.take(tuple(values.shape), values.detach().numpy().dtype)
-        if on_host
-        else values.new_empty(values.shape)
+        _BUFFERS.take(tuple(values.shape), values.detach().numpy().dtype) if on_host else values.new_empty(values.shape)
     )
 
 
 def swapped(scores: Tensor, codes: Tensor, temperature: float) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """The summed cross-entropies against the other views' codes, and a function to call once for their scaled gradient."""
+    """The summed cross-entropies against the other views' codes, and a function to call once for the gradient."""
     peaks, sharpness, all_codes = scores.amax(2, keepdim=True), LOG2_E / temperature, codes.sum(0)
     powers = torch.add(peaks * -sharpness, scores, alpha=sharpness, out=_empty_like(scores)).exp2_()
     sums = powers.sum(2, keepdim=True)
-    terms = (
-        len(codes)
-        - (torch.arange(len(scores), device=scores.device) < len(codes)).to(scores.dtype)[:, None, None]
-    )
+    terms = len(codes) - (torch.arange(len(scores), device=scores.device) < len(codes)).to(scores.dtype)[:, None, None]
     # Every view against every code, less each global view against its own.
     agreement = scores.sum(0).mul_(all_codes).sum() - (scores[: len(codes)] * codes).sum()
 

@@ -49,9 +49,7 @@ class AlignedHead(nn.Module):
     def __init__(self, config: AlignmentConfig, channels: int, projector: Callable[[], nn.Module]) -> None:
         super().__init__()
         if channels % config.groups or config.width % config.groups:
-            raise UserError(
-                f"method.groups must divide both method.width and the backbone's {channels} channels."
-            )
+            raise UserError(f"method.groups must divide both method.width and the backbone's {channels} channels.")
         self.config, self.whole, self.aligned = config, projector(), projector()
         self.scorer = projector() if config.maps == "learned" and not config.coupled else None
 
@@ -60,9 +58,7 @@ class AlignedHead(nn.Module):
         config, features = self.config, feature_map.flatten(2).transpose(1, 2)
         pooled, (images, positions, _) = features.mean(1), features.shape
         if positions == 1:
-            raise UserError(
-                "LEWEL needs a feature map larger than 1×1. Use larger views, or a -cifar ResNet."
-            )
+            raise UserError("LEWEL needs a feature map larger than 1×1. Use larger views, or a -cifar ResNet.")
         if config.maps == "uniform":
             return (
                 self.whole(pooled),
@@ -70,7 +66,9 @@ class AlignedHead(nn.Module):
                 features.new_full((images, positions, config.width), 1 / positions),
             )
         if config.maps == "grid":
-            cells = grid_maps(*feature_map.shape[2:], config.width // config.groups, features.device)
+            cells = grid_maps(
+                feature_map.shape[2], feature_map.shape[3], config.width // config.groups, features.device
+            )
             return self.whole(pooled), features, cells.repeat(1, config.groups).expand(images, -1, -1)
         if self.scorer is None:  # one call, so that batch norm sees pooled and local vectors together
             both = on_vectors(self.whole, torch.cat([pooled[:, None], features], 1))
@@ -80,9 +78,7 @@ class AlignedHead(nn.Module):
     def forward(self, feature_map: Tensor) -> Tensor:
         """(images, 1 + slots, d): the global embedding, then the aligned ones."""
         whole, features, maps = self.project(feature_map)
-        return torch.cat(
-            [whole[:, None], on_vectors(self.aligned, align(features, maps, self.config.groups))], 1
-        )
+        return torch.cat([whole[:, None], on_vectors(self.aligned, align(features, maps, self.config.groups))], 1)
 
 
 class AlignedEncoder(nn.Module):
@@ -97,9 +93,7 @@ class AlignedEncoder(nn.Module):
         """The views, then the same dimmed outside each of the first maps."""
         feature_map = self.backbone(views, spatial=True)
         maps = self.head.project(feature_map)[2][..., :SHOWN_SLOTS].float()
-        maps = (maps - maps.amin(1, keepdim=True)) / (
-            maps.amax(1, keepdim=True) - maps.amin(1, keepdim=True) + 1e-9
-        )
+        maps = (maps - maps.amin(1, keepdim=True)) / (maps.amax(1, keepdim=True) - maps.amin(1, keepdim=True) + 1e-9)
         lights = F.interpolate(maps.mT.unflatten(2, feature_map.shape[2:]), views.shape[2:], mode="bilinear")
         return [views, *(views.amin() + (views - views.amin()) * light for light in lights.split(1, 1))]
 

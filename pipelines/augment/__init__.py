@@ -43,9 +43,7 @@ class Augment:
         if any(view.kornia for view in resolution.views):
             from .portable import extra_steps
 
-            self._extras = [
-                extra_steps(view.kornia, pixel_format.channels, view.size) for view in resolution.views
-            ]
+            self._extras = [extra_steps(view.kornia, pixel_format.channels, view.size) for view in resolution.views]
 
     def __call__(self, crops: Tensor, rows: NDArray[np.float32], extras: bool = True) -> Tensor:
         """(views, images, size, size, channels) in; (views × images, channels, size, size) out, channels last."""
@@ -61,9 +59,7 @@ class Augment:
             views = colour_views(crops, rows, self._white, self._resolution.blur_radius)
         if extras:
             parts = views.split([view.count * images for view in self._resolution.views])
-            views = torch.cat(
-                [extra(part.contiguous()) for extra, part in zip(self._extras, parts, strict=True)]
-            )
+            views = torch.cat([extra(part.contiguous()) for extra, part in zip(self._extras, parts, strict=True)])
         gain, bias = (values[:, None, None] for values in self._normalise)
         return torch.addcmul(bias, views, gain).to(self._dtype).contiguous(memory_format=torch.channels_last)
 
@@ -76,9 +72,7 @@ class Augment:
 
             blurs = any(view.blur.p for view in self._resolution.views)
             on_device = to_device(rows, crops.device)
-            out = cuda.colour_views(
-                crops, on_device, self._white, radius if blurs else None, gain, bias, dtype
-            )
+            out = cuda.colour_views(crops, on_device, self._white, radius if blurs else None, gain, bias, dtype)
         else:
             from . import cpu
 

@@ -65,9 +65,7 @@ def _saturate(red: Floats, green: Floats, blue: Floats, amount: Any) -> None:
 
 
 @kernel
-def _apply_slots(
-    planes: Floats, start: int, stop: int, row: Floats, first: int, last: int, mean: Any
-) -> None:
+def _apply_slots(planes: Floats, start: int, stop: int, row: Floats, first: int, last: int, mean: Any) -> None:
     for slot in range(first, last):
         operation, amount = row[OPERATIONS + slot], row[AMOUNTS + slot]
         if operation == HUE:
@@ -90,7 +88,7 @@ def _luma_sum(planes: Floats, start: int, stop: int) -> float:
         strip, part = planes[channel, start:stop], f32(0)
         for i in range(len(strip)):
             part += strip[i]
-        total += part * (LUMA[channel] if len(planes) == 3 else 1 / len(planes))
+        total += float(part) * (LUMA[channel] if len(planes) == 3 else 1 / len(planes))
     return total
 
 
@@ -102,9 +100,7 @@ def _unpack(packed: NDArray[Any], unit: Any, flip: bool, planes: Floats, start: 
         for channel in range(channels):
             line = planes[channel, start:]
             for x in range(size):
-                line[last - np.uint64(x) if flip else np.uint64(x)] = unit * f32(
-                    packed[channels * x + channel]
-                )
+                line[last - np.uint64(x) if flip else np.uint64(x)] = unit * f32(packed[channels * x + channel])
         return
     # With the stride and the direction known when compiling, LLVM vectorises these.
     red, green, blue = planes[0, start:], planes[1, start:], planes[2, start:]
@@ -126,9 +122,7 @@ def _unpack(packed: NDArray[Any], unit: Any, flip: bool, planes: Floats, start: 
 
 
 @kernel
-def _pack(
-    planes: Floats, start: int, stop: int, fold: Any, gain: Floats, bias: Floats, packed: Floats
-) -> None:
+def _pack(planes: Floats, start: int, stop: int, fold: Any, gain: Floats, bias: Floats, packed: Floats) -> None:
     """Solarise, normalise and interleave. min(x, fold − x) solarises at fold 1 and keeps x at fold 3."""
     channels = len(planes)
     if channels == 3:
@@ -143,9 +137,7 @@ def _pack(
         for channel in range(channels):
             strip = planes[channel, start:stop]
             for i in range(len(strip)):
-                packed[channels * i + channel] = (
-                    min(strip[i], fold - strip[i]) * gain[channel] + bias[channel]
-                )
+                packed[channels * i + channel] = min(strip[i], fold - strip[i]) * gain[channel] + bias[channel]
 
 
 @kernel

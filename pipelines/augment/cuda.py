@@ -78,9 +78,7 @@ def _finish(value, at, wanted, row, gain, bias, out, CHANNELS: tl.constexpr):
 
 
 @triton.jit
-def luma_kernel(
-    crops, rows, sums, size, unit, CHANNELS: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr
-):
+def luma_kernel(crops, rows, sums, size, unit, CHANNELS: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr):
     """Each block's share of the mean that contrast blends towards."""
     view = tl.program_id(0).to(tl.int64)
     row, length = rows + view * COLUMNS, size * size * CHANNELS
@@ -147,7 +145,7 @@ def blur_kernel(
         at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
         stride = size * CHANNELS if DOWN else CHANNELS
         position = at // stride % size
-        reach = tl.minimum((NEGLIGIBLE_SIGMAS * sigma + 0.5).to(tl.int32), radius)
+        reach = tl.minimum((sigma * NEGLIGIBLE_SIGMAS + 0.5).to(tl.int32), radius)
         total, weights = tl.zeros((BLOCK,), tl.float32), tl.zeros((), tl.float32)
         for tap in range(2 * reach + 1):
             shift = tap - reach
@@ -181,9 +179,7 @@ def colour_views(
 
     out = torch.empty_like(crops, dtype=dtype)
     sharp = rows.new_empty(1 if radius is None else crops.numel())
-    shade_kernel[grid](
-        crops, rows, sums.sum(1), gain, bias, sharp, out, size, 1 / white, channels, step, block
-    )
+    shade_kernel[grid](crops, rows, sums.sum(1), gain, bias, sharp, out, size, 1 / white, channels, step, block)
     if radius is not None:
         grid, across = (views, triton.cdiv(length, block)), torch.empty_like(sharp)
         blur_kernel[grid](sharp, rows, gain, bias, across, size, radius, channels, False, block)

@@ -54,9 +54,7 @@ def extra_steps(steps: dict[str, dict[str, Any]], channels: int, size: int) -> n
     for name, arguments in steps.items():
         kind = getattr(kornia.augmentation, name, None)
         if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
-            raise UserError(
-                f"kornia.augmentation has no class {name!r}. Examples: RandomRotation, RandomErasing."
-            )
+            raise UserError(f"kornia.augmentation has no class {name!r}. Examples: RandomRotation, RandomErasing.")
         tupled = {key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()}
         try:
             built.append(kind(**tupled))

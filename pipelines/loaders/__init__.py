@@ -26,11 +26,7 @@ def _resident_budget(device: torch.device, settings: Loading) -> float:
     if settings.resident is not None:
         return math.inf if settings.resident else 0
     # The total, not what is free, so that every rank and every restart decides alike.
-    return (
-        RESIDENT_GPU_SHARE * torch.cuda.mem_get_info(device)[1]
-        if device.type == "cuda"
-        else RESIDENT_HOST_BYTES
-    )
+    return RESIDENT_GPU_SHARE * torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else RESIDENT_HOST_BYTES
 
 
 def open_loader(
@@ -67,10 +63,6 @@ def open_loader(
         with suppress(DoesNotFit):
             why = f"the set is about {size / 2**20:,.0f} MiB decoded, so it is decoded once and held on the device"
             return ResidentLoader(*arguments, budget), f"native, resident: {why}"
-    measured = (
-        "on the CPU it measured twice as fast as dali, and level with ffcv without needing a .beton copy"
-    )
+    measured = "on the CPU it measured twice as fast as dali, and level with ffcv without needing a .beton copy"
     unmeasured = "; no loader has been measured on a GPU" if device.type == "cuda" else ""
-    return NativeLoader(
-        *arguments
-    ), f"native, threaded: {'as asked' if name == 'native' else measured + unmeasured}"
+    return NativeLoader(*arguments), f"native, threaded: {'as asked' if name == 'native' else measured + unmeasured}"

@@ -44,9 +44,7 @@ class Crops:
 
 
 class Loader(ABC):
-    def __init__(
-        self, reader: Reader, resolutions: list[Resolution], device: torch.device, settings: Loading
-    ) -> None:
+    def __init__(self, reader: Reader, resolutions: list[Resolution], device: torch.device, settings: Loading) -> None:
         self.reader, self.resolutions, self.device, self.settings = reader, resolutions, device, settings
         self.workers = Workers(settings.threads)
         self.view_sizes = np.repeat([each.size for each in resolutions], [each.count for each in resolutions])
@@ -58,21 +56,14 @@ class Loader(ABC):
     def crops(self, plans: Iterable[StepPlan]) -> Iterator[Crops]: ...
 
     def crop_shapes(self, images: int) -> list[tuple[int, ...]]:
-        return [
-            (each.count, images, each.size, each.size, self.reader.format.channels)
-            for each in self.resolutions
-        ]
+        return [(each.count, images, each.size, each.size, self.reader.format.channels) for each in self.resolutions]
 
     def blank(self, plan: StepPlan) -> Crops:
         """Host buffers for one step, to be filled."""
-        pixels = [
-            self._buffers.take(shape, self.reader.format.dtype) for shape in self.crop_shapes(len(plan.ids))
-        ]
+        pixels = [self._buffers.take(shape, self.reader.format.dtype) for shape in self.crop_shapes(len(plan.ids))]
         return Crops(plan, plan.ids.copy(), np.empty((*plan.rules.shape[:2], 4), np.float32), pixels)
 
-    def for_other_decoder(
-        self, plan: StepPlan, trusted: bool
-    ) -> tuple[NDArray[np.int64], list[Jpeg | Pixels]]:
+    def for_other_decoder(self, plan: StepPlan, trusted: bool) -> tuple[NDArray[np.int64], list[Jpeg | Pixels]]:
         """The ids that serve, and each picture: still encoded if it is `trusted` to another library, else decoded."""
         wanted = self.reader.format
 
@@ -86,9 +77,7 @@ class Loader(ABC):
         ids, pictures = zip(*chain(*self.workers.run(prepare_range, len(plan.ids))), strict=True)
         return np.array(ids), list(pictures)
 
-    def in_background(
-        self, make: Callable[[StepPlan], Result], plans: Iterable[StepPlan]
-    ) -> Iterator[Result]:
+    def in_background(self, make: Callable[[StepPlan], Result], plans: Iterable[StepPlan]) -> Iterator[Result]:
         """Run a library that takes a whole batch in a thread of its own, ahead of the steps."""
         jobs = ([self._background.submit(make, plan)] for plan in plans)
         for (future,) in started_ahead(jobs, self.settings.prefetch):

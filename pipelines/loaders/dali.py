@@ -25,13 +25,9 @@ def define_pipeline(
     with pipeline:
         if encoded:
             files = dali.fn.external_source(name="pictures", dtype=dali.types.UINT8, ndim=1, no_copy=True)
-            pictures = dali.fn.decoders.image(
-                files, device="mixed" if on_gpu else "cpu", jpeg_fancy_upsampling=True
-            )
+            pictures = dali.fn.decoders.image(files, device="mixed" if on_gpu else "cpu", jpeg_fancy_upsampling=True)
         else:
-            pictures = dali.fn.external_source(
-                name="pictures", device="gpu" if on_gpu else "cpu", layout="HWC"
-            )
+            pictures = dali.fn.external_source(name="pictures", device="gpu" if on_gpu else "cpu", layout="HWC")
         corners = dali.fn.external_source(
             name="corners", dtype=dali.types.FLOAT, ndim=3
         )  # (view, start or end, y or x)

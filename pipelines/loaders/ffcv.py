@@ -107,9 +107,7 @@ class FfcvLoader(NativeLoader):
         super().__init__(reader, resolutions, device, settings)
         self._beton = reader.source if isinstance(reader.source, Beton) else self._copy_as_beton(scratch)
         unused = dict.fromkeys(self._beton.fields)
-        pipelines = unused | {
-            self._beton.image_field: PipelineSpec(self._beton.image_field, _Locate(), [_CutViews()])
-        }
+        pipelines = unused | {self._beton.image_field: PipelineSpec(self._beton.image_field, _Locate(), [_CutViews()])}
         with _keeping_torch_threads():
             # Its workers are idle here, but its thread passes their number on to torch.
             threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
@@ -131,9 +129,7 @@ class FfcvLoader(NativeLoader):
         path = scratch / f"{source.fingerprint()}.beton"
         with FileLock(scratch / "lock"):  # the first rank to arrive writes it
             if not path.exists():
-                say(
-                    f"FFCV reads .beton files, so the data is copied to {path} for this run. `viewmill pack` makes one to keep."
-                )
+                say(f"Copying the data to {path} for FFCV. `viewmill pack` makes a .beton file to keep.")
                 write_records(
                     source,
                     path,
@@ -169,9 +165,7 @@ class FfcvLoader(NativeLoader):
 
     def _cut(self, plan: StepPlan, records: Any) -> Crops:
         files = []
-        for (mode, width, height, _), record in zip(
-            self._beton.entries[plan.ids].tolist(), records, strict=True
-        ):
+        for (mode, width, height, _), record in zip(self._beton.entries[plan.ids].tolist(), records, strict=True):
             data = record.tobytes()
             if self._beton is not self.reader.source and (data == UNREAD or mode == RAW_MODE):
                 data = b""  # the reader goes to the source, which knows the fault or the pixel format

@@ -24,9 +24,7 @@ class NvImageCodecLoader(StoreLoader):
     @cached_property
     def _decoder(self) -> Any:
         if self.device.type == "cuda":
-            return nvimgcodec.Decoder(
-                self.device.index or 0, self.workers.threads, options=":fancy_upsampling=1"
-            )
+            return nvimgcodec.Decoder(self.device.index or 0, self.workers.threads, options=":fancy_upsampling=1")
         return nvimgcodec.Decoder(
             CPU_ONLY, max(self.workers.threads - 1, 1), [nvimgcodec.Backend(nvimgcodec.BackendKind.CPU_ONLY)]
         )
@@ -39,9 +37,7 @@ class NvImageCodecLoader(StoreLoader):
             ids, pictures = self._decoded(plan, trusted=True)
             layout = np.array([(picture.numel(), *picture.shape[:2]) for picture in pictures])
             layout[:, 0] = layout[:, 0].cumsum() - layout[:, 0]
-            crops = self.crop_store(
-                plan, ids, torch.cat([picture.reshape(-1) for picture in pictures]), layout
-            )
+            crops = self.crop_store(plan, ids, torch.cat([picture.reshape(-1) for picture in pictures]), layout)
         if self.copies is not None:
             self.copies.synchronize()  # in this thread alone; the decoder's buffers are freed on return
         return crops
@@ -53,11 +49,7 @@ class NvImageCodecLoader(StoreLoader):
         images = self._decoder.decode(files, cuda_stream=stream) if files else []
         if any(image is None for image in images):  # our own decoder says which file is bad, and why
             return self._decoded(plan, trusted=False)
-        decoded = (
-            torch.from_dlpack(image) if self.copies else torch.from_numpy(np.asarray(image))
-            for image in images
-        )
+        decoded = (torch.from_dlpack(image) if self.copies else torch.from_numpy(np.asarray(image)) for image in images)
         return ids, [
-            next(decoded) if isinstance(each, Jpeg) else to_device(each.copy(), self.device)
-            for each in pictures
+            next(decoded) if isinstance(each, Jpeg) else to_device(each.copy(), self.device) for each in pictures
         ]

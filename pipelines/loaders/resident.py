@@ -26,9 +26,7 @@ class DoesNotFit(Exception):
 
 
 class StoreLoader(Loader):
-    def crop_store(
-        self, plan: StepPlan, ids: NDArray[np.int64], store: Tensor, layout: NDArray[np.int64]
-    ) -> Crops:
+    def crop_store(self, plan: StepPlan, ids: NDArray[np.int64], store: Tensor, layout: NDArray[np.int64]) -> Crops:
         """Cut a step's views from pictures that lie in `store`, each at its (offset, height, width)."""
         boxes = batch_boxes(plan.rules, layout[:, 1:])
         by_resolution = [np.ascontiguousarray(boxes[:, each.span]) for each in self.resolutions]
@@ -42,9 +40,7 @@ class StoreLoader(Loader):
         else:
             pixels = self.blank(plan).pixels
             for own, out in zip(by_resolution, pixels, strict=True):
-                self.workers.run(
-                    partial(cpu.resize_stored, store.numpy(), layout, own, out.numpy()), len(ids)
-                )
+                self.workers.run(partial(cpu.resize_stored, store.numpy(), layout, own, out.numpy()), len(ids))
         return Crops(plan, ids, boxes, pixels)
 
 

@@ -36,9 +36,7 @@ def _open(paths: list[Path], label_column: str | None) -> Source:
         return _open_shards(path, paths, label_column)
     if path.is_dir():
         files = Files.in_folder(path)
-        shards = (
-            [] if len(files) else list(walk(str(path), lambda name: name.lower().endswith(SHARD_SUFFIXES)))
-        )
+        shards = [] if len(files) else list(walk(str(path), lambda name: name.lower().endswith(SHARD_SUFFIXES)))
         return _open_shards(path, [path / shard for shard in shards], label_column) if shards else files
     if name.endswith(LISTING_SUFFIXES):
         return open_listing(path, label_column)
@@ -48,9 +46,7 @@ def _open(paths: list[Path], label_column: str | None) -> Source:
         return Files(path, path.parent, [path.name], [None])
     with path.open("rb") as file:
         if file.read(len(MAGIC)) != MAGIC and not name.endswith(".pack"):
-            raise UserError(
-                f"{path} is not a pack, a list of files, or a tar or Parquet file; or it is damaged."
-            )
+            raise UserError(f"{path} is not a pack, a list of files, or a tar or Parquet file; or it is damaged.")
     return Pack(path)
 
 
@@ -59,6 +55,4 @@ def _open_shards(path: Path, shards: list[Path], label_column: str | None) -> So
         return Tars(path, shards)
     if all(shard.name.lower().endswith(PARQUET_SUFFIXES) for shard in shards):
         return Parquets(path, shards, label_column)
-    raise UserError(
-        "Several sources can be read together only if all are tar files or all are Parquet files."
-    )
+    raise UserError("Several sources can be read together only if all are tar files or all are Parquet files.")

@@ -91,10 +91,7 @@ class Source(ABC):
 
         def finish(task: list[tuple[int, bytes | BadImage | None]]) -> list[tuple[int, Result | BadImage]]:
             files = ((image, fetch(image) if data is None else data) for image, data in task)
-            return [
-                (image, data if isinstance(data, BadImage) else _or_fault(work, data))
-                for image, data in files
-            ]
+            return [(image, data if isinstance(data, BadImage) else _or_fault(work, data)) for image, data in files]
 
         entries = ((image, fetch(image) if self.sequential else None) for image in ids)
         for results in workers.map(finish, iter(partial(_next_task, entries), [])):

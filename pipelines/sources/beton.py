@@ -46,9 +46,7 @@ class Beton(RecordFile):
         super().__init__(path)
         version, field_count, _, count, table = HEADER.unpack(self.bytes_at(0, HEADER.size))
         if version != VERSION:
-            raise UserError(
-                f"{path} is damaged, or a .beton file of version {version}. viewmill reads {VERSION}."
-            )
+            raise UserError(f"{path} is damaged, or a .beton file of version {version}. viewmill reads {VERSION}.")
         fields = list(FIELD.iter_unpack(self.bytes_at(HEADER.size, field_count * FIELD.size)))
         kinds = [kind for kind, _ in fields]
         self.fields = [name.rstrip(b"\0").decode(errors="replace") for _, name in fields]
@@ -72,9 +70,7 @@ class Beton(RecordFile):
         allocations = self.mapped(table, (self.length - table) // ALLOCATION.itemsize, ALLOCATION)
         offsets = self.entries["offset"]
         order = np.argsort(allocations["offset"])
-        found = allocations[
-            order[np.searchsorted(allocations["offset"][order], offsets).clip(max=len(order) - 1)]
-        ]
+        found = allocations[order[np.searchsorted(allocations["offset"][order], offsets).clip(max=len(order) - 1)]]
         if (
             (found["offset"] != offsets).any()
             or (found["size"] > table).any()
@@ -88,9 +84,7 @@ class Beton(RecordFile):
         if magic != NOTE_MAGIC:
             return {}
         if version > NOTE_VERSION:
-            raise UserError(
-                f"{self.path} was written by a newer viewmill (version {version}). Upgrade this one."
-            )
+            raise UserError(f"{self.path} was written by a newer viewmill (version {version}). Upgrade this one.")
         try:
             return json.loads(zlib.decompress(self.bytes_at(max(table - NOTE_END.size - size, 0), size)))
         except zlib.error as error:

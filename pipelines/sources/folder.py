@@ -12,9 +12,7 @@ from ..pixels import BadImage
 from .base import Source, folder_labels, is_hidden, is_image_name, number_classes
 
 
-def walk(
-    folder: str, wanted: Callable[[str], bool], prefix: str = "", above: tuple[str, ...] = ()
-) -> Iterator[str]:
+def walk(folder: str, wanted: Callable[[str], bool], prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
     """Relative paths of the wanted files. Links are followed, unless they lead back to a folder above."""
     real = os.path.realpath(folder)
     if any(Path(earlier).is_relative_to(real) for earlier in above):

@@ -28,15 +28,11 @@ def open_listing(path: Path, label_column: str | None = None) -> Files:
     rows = [(line, cells) for line, cells in rows[first:] if cells != header]
     for line, cells in rows:
         if not is_image_name(_cell(cells, column)):
-            raise UserError(
-                f"{path}, line {line}: {_cell(cells, column)!r} is not the name of an image file."
-            )
+            raise UserError(f"{path}, line {line}: {_cell(cells, column)!r} is not the name of an image file.")
 
     labels = _find_labels(path, [heading.lower() for heading in header], rows, column, label_column)
     names = [_portable(cells[column]) for _, cells in rows]
-    return Files(
-        path, path.parent, names, [None if labels is None else _cell(cells, labels) for _, cells in rows]
-    )
+    return Files(path, path.parent, names, [None if labels is None else _cell(cells, labels) for _, cells in rows])
 
 
 def _cell(cells: list[str], column: int) -> str:
@@ -59,32 +55,22 @@ def _find_paths(path: Path, text: str) -> tuple[str, int]:
                     exists = os.path.exists(path.parent / _portable(cell))  # noqa: PTH110 (never raises)
                     found[delimiter, column] = found.get((delimiter, column), 0) + exists
     if not found:
-        raise UserError(
-            f"{path} names no image files. Give a folder, a pack, or a list with one image a line."
-        )
+        raise UserError(f"{path} names no image files. Give a folder, a pack, or a list with one image a line.")
     if not any(found.values()):
-        raise UserError(
-            f"The files in {path}, such as {example!r}, do not exist. Paths start at the list's folder."
-        )
+        raise UserError(f"The files in {path}, such as {example!r}, do not exist. Paths start at the list's folder.")
     # A space also follows other separators, so it has to do strictly better than they do.
     return max(found, key=lambda choice: found[choice])
 
 
-def _find_labels(
-    path: Path, header: list[str], rows: list[Row], paths: int, chosen: str | None
-) -> int | None:
+def _find_labels(path: Path, header: list[str], rows: list[Row], paths: int, chosen: str | None) -> int | None:
     if chosen is not None:
         if chosen.lower() not in header:
-            raise UserError(
-                f"{path} has no column {chosen!r}. Its header is: {', '.join(header) or 'missing'}."
-            )
+            raise UserError(f"{path} has no column {chosen!r}. Its header is: {', '.join(header) or 'missing'}.")
         return header.index(chosen.lower())
     named = [column for column, heading in enumerate(header) if heading in LABEL_HEADINGS and column != paths]
     filled = {column for _, cells in rows for column, cell in enumerate(cells) if cell} - {paths}
     # A column that never repeats a value numbers the rows; it is no label.
-    repeating = [
-        column for column in sorted(filled) if len({_cell(cells, column) for _, cells in rows}) < len(rows)
-    ]
+    repeating = [column for column in sorted(filled) if len({_cell(cells, column) for _, cells in rows}) < len(rows)]
     candidates = named or repeating
     if len(candidates) > 1:
         raise UserError(

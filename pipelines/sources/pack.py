@@ -58,9 +58,7 @@ class Pack(RecordFile):
         if magic != MAGIC or version == 0:
             raise self.damaged("it does not start as a pack does")
         if version > VERSION:
-            raise UserError(
-                f"{path} is a pack of version {version}; this viewmill reads up to {VERSION}. Upgrade it."
-            )
+            raise UserError(f"{path} is a pack of version {version}; this viewmill reads up to {VERSION}. Upgrade it.")
         if length != self.length:
             raise self.damaged(f"it has {self.length:,} bytes where {length:,} were written")
         tail = self.mapped(start, length - start, np.uint8)

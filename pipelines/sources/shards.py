@@ -63,9 +63,7 @@ class Tars(Source):
                     stored = _link_target(archive, member)
                     self._members.append((shard, str(name), stored.offset_data, stored.size))
                     keys.append(key)
-                elif (
-                    suffix in (".cls", ".json") and member.isfile() and (file := archive.extractfile(member))
-                ):
+                elif suffix in (".cls", ".json") and member.isfile() and (file := archive.extractfile(member)):
                     if suffix == ".cls":
                         stated[key] = file.read().decode().strip()
                     elif isinstance(fields := json.load(file), dict) and fields.get("label") is not None:
@@ -113,9 +111,7 @@ class Parquets(Source):
                 self._groups += [(shard, images, group) for group in range(len(groups))]
                 starts += (len(self._names) + np.cumsum([0, *groups])[:-1]).tolist()
                 paths = file.read([f"{images}.path"]).flatten().column(0).to_pylist()
-                self._names += [
-                    name or f"{shard.name}/{row}" for row, name in zip(range(rows), paths, strict=True)
-                ]
+                self._names += [name or f"{shard.name}/{row}" for row, name in zip(range(rows), paths, strict=True)]
                 labels += _parquet_labels(shard, file, label_column)
         self._starts = np.array(starts)
         self._shard_sizes = np.array([shard.stat().st_size for shard in shards], np.int64)
@@ -146,25 +142,19 @@ def _image_column(shard: Path, schema: Any) -> str:
     for field in schema:
         if {"bytes", "path"} <= {child.name for child in getattr(field.type, "fields", [])}:
             return field.name
-    raise UserError(
-        f"{shard} has no column of images ({{bytes, path}}). Its columns: {', '.join(schema.names)}."
-    )
+    raise UserError(f"{shard} has no column of images ({{bytes, path}}). Its columns: {', '.join(schema.names)}.")
 
 
 def _parquet_labels(shard: Path, file: Any, chosen: str | None) -> list[str | None]:
     schema = file.schema_arrow
-    described = (
-        json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    )
+    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     class_names = {name: entry["names"] for name, entry in described.items() if "names" in entry}
     if chosen and chosen not in schema.names:
         raise UserError(f"{shard} has no column {chosen!r}. Its columns: {', '.join(schema.names)}.")
     columns = [chosen] if chosen else [name for name in schema.names if name.lower() in ("label", "labels")]
     columns = columns or list(class_names)
     if len(columns) > 1:
-        raise UserError(
-            f"{shard} has several columns of labels: {', '.join(columns)}. Choose with --label-column."
-        )
+        raise UserError(f"{shard} has several columns of labels: {', '.join(columns)}. Choose with --label-column.")
     if not columns:
         return [None] * file.metadata.num_rows
     names = class_names.get(columns[0])
