@@ -24,6 +24,7 @@ import torch
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", LIGHTLY_DID_VERSION_CHECK="True")
 CORES = len(os.sched_getaffinity(0))
 OURS = "viewmill"
+SHORTEST_TURN = 0.15  # seconds; a short call is repeated, or its time would be that of waking the cores
 Tick = Callable[[int], None]  # a racer calls it with the number of items it has just finished
 Figures = dict[str, dict[str, float]]  # contender → its figures
 
@@ -100,9 +101,11 @@ def compare(calls: Mapping[str, Callable[[], Any]], rounds: int, items: int = 1,
     peaks = dict.fromkeys(calls, 0.0)
 
     def timed(name: str) -> None:
-        started = _settle()
-        calls[name]()
-        rates[name].append(items / (_settle() - started))
+        started, count = _settle(), 0
+        while not count or _settle() - started < SHORTEST_TURN:
+            calls[name]()
+            count += 1
+        rates[name].append(count * items / (_settle() - started))
 
     for turn in range(rounds + warm):
         for name in calls:

@@ -180,7 +180,7 @@ def main() -> None:
                 racers(job, chosen, scaling=case == next(iter(RACES))), rounds, seconds, preload
             )
     if COLOUR in cases:
-        results[COLOUR], more["largest_difference_from_kornia"] = colour_chain(data, 3 * rounds)
+        results[COLOUR], more["largest_difference_from_kornia"] = colour_chain(data, rounds + 4)
     harness.report(results, options.json, **more)
 
 

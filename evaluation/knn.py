@@ -4,25 +4,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..methods.ops.tiled import products, row_tiles
 from .features import Labelled
 
-QUERY_ROWS = 512
-BANK_ROWS = 65536
+QUERY_ROWS = 256
+BANK_ROWS = 65536  # searched at once
 GROUP = 16
 
 
 def _largest(similarities: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Exact top-k of each row. The k largest lie in the k groups with the largest maxima."""
-    rows, width = similarities.shape
-    groups = width // GROUP
+    """Exact top-k of each column, as rows. The k largest lie in the k groups with the largest maxima."""
+    height, width = similarities.shape
+    groups, device = height // GROUP, similarities.device
     if groups < 2 * k:
-        return similarities.topk(min(k, width), sorted=False)
-    # A group takes every `groups`-th column, so that its maximum is taken across vectors.
-    best = similarities[:, : groups * GROUP].unflatten(1, (GROUP, groups)).amax(1).topk(k, sorted=False).indices
-    members = torch.arange(0, groups * GROUP, groups, device=best.device)[:, None] + best[:, None]
-    rest = torch.arange(groups * GROUP, width, device=best.device).expand(rows, -1)
-    candidates = torch.cat([members.flatten(1), rest], 1)
-    values, places = similarities.gather(1, candidates).topk(k, sorted=False)
+        return similarities.T.topk(min(k, height), sorted=False)
+    maxima = similarities[: groups * GROUP].unflatten(0, (groups, GROUP)).amax(1)
+    best = maxima.T.contiguous().topk(k, sorted=False).indices
+    members = (GROUP * best[..., None] + torch.arange(GROUP, device=device)).flatten(1)
+    candidates = torch.cat([members, torch.arange(groups * GROUP, height, device=device).expand(width, -1)], 1)
+    values, places = similarities.T.gather(1, candidates).topk(k, sorted=False)
     return values, candidates.gather(1, places)
 
 
@@ -36,9 +36,10 @@ def nearest(bank: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
         block, found = F.normalize(block), []
         for start in range(0, len(bank), BANK_ROWS):
             part = bank[start : start + BANK_ROWS]
-            values, rows = _largest(
-                torch.mm(block, part.T, out=scratch[: len(block) * len(part)].view(len(block), -1)), k
-            )
+            similarities = scratch[: len(part) * len(block)].view(len(part), -1)
+            for tile in row_tiles(similarities):
+                similarities[tile] = products(part[tile], block)
+            values, rows = _largest(similarities, k)
             found.append((values, rows + start))
         values, rows = (torch.cat(each, 1) for each in zip(*found, strict=True))
         values, places = values.topk(k)

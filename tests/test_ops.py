@@ -121,6 +121,16 @@ def test_sinkhorn_matches_float64_at_a_sharp_epsilon_under_autocast(device, smal
     assert_close(codes, log_domain_sinkhorn(scores.bfloat16(), 0.01, iterations)[:30].float(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("scale", [1, 2, 4, 6, 50])
+@pytest.mark.parametrize("offset", ["none", "row", "column"])
+def test_sinkhorn_is_right_whether_or_not_it_needs_its_shifts(scale, offset):
+    scores = torch.rand(40, 12) * 2 - 1
+    scores[3] -= scale * (offset == "row")
+    scores[:, 3] += scale * (offset == "column")
+    for signed in (scores, -scores):
+        assert_close(ops.sinkhorn(signed), log_domain_sinkhorn(signed, 0.05, 3).float(), atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize(("views", "given", "prototypes"), [(2, 2, 5), (5, 2, 1100), (3, 1, 40)])
 def test_swapped_loss(device, small_tiles, views, given, prototypes):
     scores = torch.randn(views, 3, prototypes, dtype=torch.float64, device=device, requires_grad=True)

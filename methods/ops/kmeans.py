@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .precision import full_precision, unit
-from .tiled import row_tiles
+from .tiled import products, row_tiles
 
 NUDGE = 1 / 1024
 
@@ -22,7 +22,7 @@ def _assign(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
     labels, best = points.new_empty(len(points), dtype=torch.long), points.new_empty(len(points))
     halves = centres.square().sum(1) / -2
     for rows in row_tiles(points, len(centres)):
-        torch.max(torch.addmm(halves, points[rows], centres.T), 1, out=(best[rows], labels[rows]))
+        torch.max(products(points[rows], centres, halves), 1, out=(best[rows], labels[rows]))
     return labels, best
 
 

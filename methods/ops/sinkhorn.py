@@ -5,11 +5,12 @@ A row's peak does not, so it becomes the row's first scale, which may underflow 
 every column then holds a 1: nothing overflows, and no sum vanishes.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...devices import uses_triton
 from ...distributed import all_max_, all_sum_
 from .backend import backend_for
 from .precision import full_precision
@@ -26,12 +27,28 @@ def sinkhorn(scores: Tensor, epsilon: float = 0.05, iterations: int = 3, rows: i
 
     Only the first `rows` are written out; the rest, such as a queue's, take part in the balancing alone.
     """
-    scores = scores.contiguous()
-    affinities = backend_for(scores).Affinities(scores, all_max_(scores.amax(0)), epsilon)
-    sums = all_sum_(affinities.column_sums((affinities.row_peaks / epsilon).exp()))
-    for _ in range(iterations - 1):
-        sums = all_sum_(affinities.column_sums(1 / affinities.row_sums(sums.amin() / sums)))
-    return affinities.codes(sums.amin() / sums, len(scores) if rows is None else rows)
+    scores, rows = scores.contiguous(), len(scores) if rows is None else rows
+
+    def iterate(column_peaks: Tensor | None) -> tuple[Any, list[Tensor]]:
+        affinities = backend_for(scores).Affinities(scores, column_peaks, epsilon)
+        sums = [all_sum_(affinities.column_sums((affinities.row_peaks / epsilon).exp()))]
+        for _ in range(iterations - 1):
+            sums.append(all_sum_(affinities.column_sums(1 / affinities.row_sums(sums[-1].amin() / sums[-1]))))
+        return affinities, sums
+
+    # The shifts are three passes over memory that cosines at a usual ε do not need. The sums, which all ranks
+    # share, show any overflow or vanished row, and on the CPU reading them costs nothing.
+    unshifted = scores.device.type == "cpu" and not uses_triton(scores.device) and iterations > 1 and epsilon >= 0.025
+    affinities, sums = iterate(None if unshifted else all_max_(scores.amax(0)))
+    if unshifted and not all(each.amin() > 1 / WIDEST_SCALES and each.amax() < WIDEST_SCALES**2 for each in sums):
+        affinities, sums = iterate(all_max_(scores.amax(0)))
+    return affinities.codes(sums[-1].amin() / sums[-1], rows)
+
+
+def _settled(ratios: Tensor, tolerance: float) -> bool:
+    """Rounding moves all scales by a common factor, which changes no label, and each by a little more."""
+    floor = 4 * len(ratios) * torch.finfo(ratios.dtype).eps
+    return bool((ratios / ratios.mean() - 1).abs().sum() <= max(tolerance, floor))
 
 
 class Assignment(NamedTuple):
@@ -54,12 +71,10 @@ def balanced_labels(logits: Tensor, sharpness: float = 25.0, tolerance: float = 
     affinities = backend_for(logits).Affinities(logits, offsets, 1 / sharpness)
     row_scales = (sharpness * (affinities.row_peaks - log_sums)).exp()
     converged = False
-    # Rounding alone moves each of the summed ratios a little, so that very many rows could never meet the tolerance.
-    tolerance = max(tolerance, 4 * count * torch.finfo(logits.dtype).eps)
     for iteration in range(most):
         scales = count / classes / affinities.column_sums(row_scales).clamp_min(1 / WIDEST_SCALES)
         row_scales, earlier = 1 / affinities.row_sums(scales), row_scales
-        if iteration % CHECK_EVERY == 0 and (converged := bool((earlier / row_scales - 1).abs().sum() <= tolerance)):
+        if iteration % CHECK_EVERY == 0 and (converged := _settled(earlier / row_scales, tolerance)):
             break
         if scales.amax() > WIDEST_SCALES * scales.amin():
             offsets, scales, affinities = offsets - scales.log() / sharpness, torch.ones_like(scales), None
