@@ -4,14 +4,4 @@ from .engine.interface import Embedded, embed, load_backbone, train
 from .errors import UserError
 from .methods import Method, MethodConfig, Output, ops
 
-__all__ = [
-    "Embedded",
-    "Method",
-    "MethodConfig",
-    "Output",
-    "UserError",
-    "embed",
-    "load_backbone",
-    "ops",
-    "train",
-]
+__all__ = ["Embedded", "Method", "MethodConfig", "Output", "UserError", "embed", "load_backbone", "ops", "train"]

@@ -23,11 +23,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], description: dict[s
     metadata = {"format": "pt", "viewmill": json.dumps({"version": VERSION, **description})}
     with replacing(path) as partial:
         try:
-            save_file(
-                {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()},
-                partial,
-                metadata,
-            )
+            save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, partial, metadata)
         except SafetensorError as error:
             raise OSError(str(error)) from error
 

@@ -71,14 +71,12 @@ class Study:
         self, encoder: ImageEncoder, pair: LabelledPair, block: int | None = None, samples: int | None = None
     ) -> float:
         return knn_accuracy(
-            *pair.embed(encoder, self.device, self.samples or samples, block),
-            temperature=encoder.knn_temperature,
+            *pair.embed(encoder, self.device, self.samples or samples, block), temperature=encoder.knn_temperature
         )
 
     def at_best_block(self, encoder: ImageEncoder) -> dict[str, float]:
         block = max(
-            BLOCKS,
-            key=lambda block: self.knn(encoder, LabelledPair(self.train, None), block, CHOOSING_SAMPLES),
+            BLOCKS, key=lambda block: self.knn(encoder, LabelledPair(self.train, None), block, CHOOSING_SAMPLES)
         )
         return {"block": block, "knn": self.knn(encoder, self.test_pair, block)}
 

@@ -32,9 +32,7 @@ def start(ranks: int, *settings: Any) -> psutil.Popen:
         command += ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", ranks, *network]
         variables |= {"ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo"}
     return psutil.Popen(
-        list(map(str, [*command, "-m", "viewmill.train", *settings])),
-        env=variables,
-        stderr=subprocess.DEVNULL,
+        list(map(str, [*command, "-m", "viewmill.train", *settings])), env=variables, stderr=subprocess.DEVNULL
     )
 
 
@@ -48,18 +46,7 @@ def kill_all(process: psutil.Popen) -> None:
 def kills(data: Path, ranks: int, count: int, scratch: Path) -> dict[str, Any]:
     """MoCo, with a checkpoint every third step. Each kill comes at a random moment after training has resumed."""
     steps, generator = 25 * count, random.Random(ranks)
-    settings = [
-        "--recipe",
-        "moco-v2-tiny",
-        "--data",
-        data,
-        "--steps",
-        steps,
-        "--batch-size",
-        64,
-        "--threads",
-        1,
-    ]
+    settings = ["--recipe", "moco-v2-tiny", "--data", data, "--steps", steps, "--batch-size", 64, "--threads", 1]
     settings += ["--checkpoint.steps", 3, "--monitor.evaluations", 0, "--monitor.every", 1, "--out"]
     killed, straight, reached = scratch / f"killed{ranks}", scratch / f"straight{ranks}", []
     for _ in range(count):

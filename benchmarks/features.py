@@ -49,10 +49,7 @@ def knn(shrink: int, _: Path | None) -> Result:
 def embedding(shrink: int, data: Path | None) -> Result:
     from torchvision import transforms
 
-    data, device = (
-        data or harness.shared_images("cifar10") / ("train" if shrink == 1 else "test"),
-        harness.device(),
-    )
+    data, device = (data or harness.shared_images("cifar10") / ("train" if shrink == 1 else "test"), harness.device())
     encoder, source = (
         ImageEncoder.untrained("small", Preprocessing(IMAGENET.format, IMAGENET.statistics, 32, 1.0)),
         open_source(data),
@@ -63,10 +60,7 @@ def embedding(shrink: int, data: Path | None) -> Result:
         transforms.ToTensor(),
         transforms.Normalize(peers.MEAN, peers.STD),
     ]
-    files, transform = (
-        [str(data / source.name(image)) for image in range(len(source))],
-        transforms.Compose(steps),
-    )
+    files, transform = ([str(data / source.name(image)) for image in range(len(source))], transforms.Compose(steps))
     loader = DataLoader(
         peers.Samples(files, lambda file: transform(peers.open_rgb(file))),
         256,
@@ -118,10 +112,7 @@ def plain_sela(logits: Tensor) -> Tensor:
 
 
 def sela(shrink: int, _: Path | None) -> Result:
-    logits, labels = (
-        (blobs(200_000 // shrink, 64, 5000) @ (0.02 * torch.randn(64, 3000))).to(harness.device()),
-        {},
-    )
+    logits, labels = ((blobs(200_000 // shrink, 64, 5000) @ (0.02 * torch.randn(64, 3000))).to(harness.device()), {})
     calls = {
         OURS: lambda: labels.update(ours=ops.balanced_labels(logits).labels),
         "plain float64": lambda: labels.update(plain=plain_sela(logits)),

@@ -16,17 +16,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 470
 PARTS = {
     "all": {
-        "tests": [
-            "-m",
-            "pytest",
-            "-q",
-            "-m",
-            "kernels or cuda",
-            "--numprocesses",
-            "auto",
-            "--maxprocesses",
-            "8",
-        ],
+        "tests": ["-m", "pytest", "-q", "-m", "kernels or cuda", "--numprocesses", "auto", "--maxprocesses", "8"],
         "pipeline": ["benchmarks/pipeline.py", "--quick", "--json"],
         "losses": ["benchmarks/losses.py", "--quick", "--json"],
         "training": ["benchmarks/training.py", "--quick", "--json"],
@@ -66,18 +56,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as site:
         for wheel in wheels:  # one at a time: a wheel for another Python fails, and this Python's own copy is used
             subprocess.run(
-                [
-                    sys.executable,
-                    "-m",
-                    "pip",
-                    "install",
-                    "-q",
-                    "--no-index",
-                    "--no-deps",
-                    "--target",
-                    site,
-                    wheel,
-                ],
+                [sys.executable, "-m", "pip", "install", "-q", "--no-index", "--no-deps", "--target", site, wheel],
                 capture_output=True,
             )
         Path(site, "viewmill").symlink_to(ROOT)

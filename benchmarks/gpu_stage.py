@@ -12,22 +12,8 @@ from pathlib import Path
 
 LIMIT = 60e6
 WITH_DEPENDENCIES = ["pydantic"]
-ALONE = [
-    "simplejpeg",
-    "kornia",
-    "kornia-rs",
-    "lightly",
-    "albumentations",
-    "albucore==0.0.24",
-    "simsimd",
-    "stringzilla",
-]
-PLATFORMS = [
-    "manylinux_2_28_x86_64",
-    "manylinux_2_27_x86_64",
-    "manylinux_2_17_x86_64",
-    "manylinux2014_x86_64",
-]
+ALONE = ["simplejpeg", "kornia", "kornia-rs", "lightly", "albumentations", "albucore==0.0.24", "simsimd", "stringzilla"]
+PLATFORMS = ["manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux_2_17_x86_64", "manylinux2014_x86_64"]
 SAMPLES = {"photos.tar": 3, "cifar10.tar.gz": 5}  # one file in this many
 
 

@@ -61,10 +61,7 @@ def queue_infonce(variants: Callable[..., dict[str, Any]]) -> Calls:
         )
         return -logits.log_softmax(1)[:, 0].mean()
 
-    logits, peer = (
-        random(256, 65536),
-        NTXentLoss(TEMPERATURE, memory_bank_size=(65536, WIDTH)).to(harness.device()),
-    )
+    logits, peer = (random(256, 65536), NTXentLoss(TEMPERATURE, memory_bank_size=(65536, WIDTH)).to(harness.device()))
     floor = {f"{OURS}: its 2 products": lambda: torch.mm(queries.detach(), queue.slots.T, out=logits) @ queue.slots}
     return with_gradient({OURS: fused, "lightly": peer, **variants(plain)}, queries, keys) | floor
 

@@ -55,19 +55,11 @@ def against_ffcv(data: Path, entries: int, rounds: int, scratch: Path) -> tuple[
     cv2.setNumThreads(0)
     source = open_source(data)
     files = [str(data.absolute() / source.name(entry % len(source))) for entry in range(entries)]
-    paths = {
-        OURS: scratch / "ours.pack",
-        f"{OURS}, .beton": scratch / "ours.beton",
-        "ffcv": scratch / "ffcv.beton",
-    }
+    paths = {OURS: scratch / "ours.pack", f"{OURS}, .beton": scratch / "ours.beton", "ffcv": scratch / "ffcv.beton"}
 
     def ours(path: Path, kind: Any) -> None:
         path.unlink(missing_ok=True)
-        pack(
-            Files(data, data, files, [None] * entries),
-            path,
-            Conversion(SHORT_SIDE, quality=QUALITY, format=kind),
-        )
+        pack(Files(data, data, files, [None] * entries), path, Conversion(SHORT_SIDE, quality=QUALITY, format=kind))
 
     def theirs() -> None:
         fields = {"image": RGBImageField("jpg", jpeg_quality=QUALITY), "label": IntField()}

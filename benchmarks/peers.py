@@ -86,13 +86,7 @@ def albumentations_chain() -> list[Any]:
 
     cv2.setNumThreads(0)
     blur = A.GaussianBlur(sigma_limit=(0.1, 2.0), p=0.5)
-    return [
-        A.HorizontalFlip(),
-        A.ColorJitter(0.8, 0.8, 0.8, 0.2, p=0.8),
-        A.ToGray(p=0.2),
-        blur,
-        A.Normalize(MEAN, STD),
-    ]
+    return [A.HorizontalFlip(), A.ColorJitter(0.8, 0.8, 0.8, 0.2, p=0.8), A.ToGray(p=0.2), blur, A.Normalize(MEAN, STD)]
 
 
 def albumentations(job: Job, tick: Tick) -> None:

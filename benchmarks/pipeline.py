@@ -142,10 +142,7 @@ def colour_chain(data: Path, rounds: int) -> tuple[Figures, float]:
     if harness.installed("albumentations"):
         import albumentations
 
-        compose, images = (
-            albumentations.Compose(peers.albumentations_chain()),
-            crops.pixels[0][0].cpu().numpy(),
-        )
+        compose, images = (albumentations.Compose(peers.albumentations_chain()), crops.pixels[0][0].cpu().numpy())
         out = np.empty(images.shape, np.float32)
         calls["albumentations"] = lambda: [
             np.copyto(place, compose(image=image)["image"]) for place, image in zip(out, images, strict=True)
@@ -159,10 +156,7 @@ def colour_chain(data: Path, rounds: int) -> tuple[Figures, float]:
 def main() -> None:
     parser = harness.parser(__doc__, [*RACES, COLOUR], "photos")
     parser.add_argument(
-        "--peers",
-        nargs="+",
-        choices=list(PEER_MODULES),
-        help="default: all; stock FFCV takes minutes to compile",
+        "--peers", nargs="+", choices=list(PEER_MODULES), help="default: all; stock FFCV takes minutes to compile"
     )
     options = parser.parse_args()
     chosen = options.peers or [name for name in PEER_MODULES if not (options.quick and name in LOADERS)]

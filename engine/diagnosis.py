@@ -21,17 +21,7 @@ from ..pipelines.views import Blur, Jitter, View, by_resolution
 from ..pipelines.workers import usable_cores
 from .launch import choose_precision
 
-LIBRARIES = (
-    "viewmill",
-    "torch",
-    "torchvision",
-    "triton",
-    "numba",
-    "kornia",
-    "accelerate",
-    "timm",
-    "simplejpeg",
-)
+LIBRARIES = ("viewmill", "torch", "torchvision", "triton", "numba", "kornia", "accelerate", "timm", "simplejpeg")
 VIEW = View(size=48, count=2, jitter=Jitter(p=0.9, hue=0.5), grey=0.2, blur=Blur(p=0.5), solarise=0.3)
 PICTURES = 16
 COLOUR_TOLERANCE, CROP_TOLERANCE = 1e-3, 1.0  # on the scale from 0 to 1; in grey levels, on average
@@ -53,13 +43,7 @@ def _version(library: str) -> str:
 
 def _first_crops(folder: Path, loader: LoaderName, loading: Loading, device: torch.device) -> Crops:
     feed = ImageFeed(
-        open_source(folder),
-        [VIEW],
-        IMAGENET,
-        device,
-        loader=loader,
-        loading=loading,
-        scratch=folder / ".scratch",
+        open_source(folder), [VIEW], IMAGENET, device, loader=loader, loading=loading, scratch=folder / ".scratch"
     )
     (crops,) = feed.loader.crops([plan_step(Order(PICTURES, PICTURES, 0), [VIEW], 0)])
     return crops

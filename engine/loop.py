@@ -62,13 +62,7 @@ class Training:
         backbone.keeps_statistics = backbone.pretrained and config.continuing.keep_statistics
         sweep = partial(self.task.sweep, self.order)
         setup = Setup(
-            self.task.samples,
-            config.batch_size,
-            self.steps,
-            self.task.views,
-            sweep,
-            self.task.labels,
-            self.task.facts,
+            self.task.samples, config.batch_size, self.steps, self.task.views, sweep, self.task.labels, self.task.facts
         )
         return self._method_class(config.method, backbone, setup)
 
@@ -89,8 +83,7 @@ class Training:
             hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
             if self.first:
                 self.folder.begin(
-                    start,
-                    {"loader": choice, "device": hardware, "ranks": ranks(), "precision": self.precision},
+                    start, {"loader": choice, "device": hardware, "ranks": ranks(), "precision": self.precision}
                 )
             self.say(f"{self.task.describe()}\nLoader: {choice}")
             self.say(
@@ -143,7 +136,9 @@ class Training:
         if self.steps < monitor.evaluations * self.order.steps_per_epoch:
             evaluations = set()  # they would take longer than the training between them
         if start == 0 and self.task.backbone.pretrained and monitor.evaluations:
-            self._evaluate(0, monitor.samples)
+            scores = self._evaluate(0)
+            if self.first:
+                self.folder.update({"starting_scores": scores})
         self.pace = Pace(self.task.stage_seconds, self.config.batch_size)
         self.pace.totals.update(self._earlier_seconds)
         self._healthy = start, float(self.stepper.skipped)
@@ -172,8 +167,6 @@ class Training:
         }
         values |= self.pace.read() | {"epoch": done / self.order.steps_per_epoch}
         values |= self.task.read_method(self.method)
-        if evaluate:
-            values |= self._scores(done, self.config.monitor.samples)
         if self.first:
             self.folder.log(done, values)
         self.say(values.get("alarm", ""))
@@ -181,6 +174,8 @@ class Training:
         rate = f"{values['samples_per_second']:,.0f} {self.task.unit}/s"
         self.progress.update(done, f"loss {loss}  {rate}  {values['data_wait']:.0%} waiting for data", announce)
         self._check_progress(done, values["skipped"])
+        if evaluate:
+            self._evaluate(done)
         self.pace.restart()
 
     def _check_progress(self, done: int, skipped: int) -> None:
@@ -192,20 +187,14 @@ class Training:
                 f"Every step since step {since} had a non-finite gradient. Lower optimiser.lr, or use --precision fp32."
             )
 
-    def _scores(self, done: int, samples: int | None) -> dict[str, float]:
-        started = time.perf_counter()
-        scores = self.task.evaluate(samples, self.folder.board if self.first and samples is None else None)
+    def _evaluate(self, done: int) -> dict[str, float]:
+        started, last = time.perf_counter(), done == self.steps
+        samples = self.config.monitor.samples * (10 if last else 1)
+        scores = self.task.evaluate(samples, self.folder.board if self.first and last else None)
         self._evaluating_seconds += time.perf_counter() - started
-        if scores:
-            self.say(f"Step {done:,}: " + ", ".join(f"{name} {value:.2f}" for name, value in scores.items()))
-        return scores
-
-    def _evaluate(self, done: int, samples: int | None) -> dict[str, float]:
-        scores = self._scores(done, samples)
-        if self.first:
-            self.folder.update({"scores" if done else "starting_scores": scores})
-            for name, value in scores.items():
-                self.folder.board.add_scalar(name, value, done)
+        if scores and self.first:
+            say(f"Step {done:,}: {_listed(scores)}")
+            self.folder.add_scores(done, scores)
         return scores
 
     def _save(self, done: int) -> None:
@@ -214,9 +203,7 @@ class Training:
             if self.monitors.probe is not None:
                 tensors |= {f"probe/{name}": value for name, value in self.monitors.probe.state_dict().items()}
             self.writer.save(
-                done,
-                tensors,
-                values | {"seconds": dict(self.pace.totals), "encoder": self.task.encoder.description()},
+                done, tensors, values | {"seconds": dict(self.pace.totals), "encoder": self.task.encoder.description()}
             )
 
     def _wait_for_save(self) -> None:
@@ -228,23 +215,22 @@ class Training:
         bad: dict[str, Any] = {
             name: why for found in self.team.collect(self.task.bad_files()) for name, why in found.items()
         }
-        if self.config.monitor.evaluations:
-            self._evaluate(self.steps, None)
+        scores = self._evaluate(self.steps) if self.config.monitor.evaluations else {}
         with self.accelerator.autocast():
             outputs = self.task.write_outputs(self.method, self.order, self.out if self.first else None)
-        self.say(", ".join(f"{name} {value:.2f}" for name, value in outputs.items()))
+        self.say(_listed(outputs))
         if self.first:
             if bad:
-                write_text(
-                    self.out / "bad-files.txt",
-                    "".join(f"{name}: {why}\n" for name, why in sorted(bad.items())),
-                )
+                write_text(self.out / "bad-files.txt", "".join(f"{name}: {why}\n" for name, why in sorted(bad.items())))
                 say(f"{len(bad)} bad file(s) were replaced by other images. See {self.out / 'bad-files.txt'}.")
             limit = limiting_stage(self.pace.totals)
             seconds = {**self.pace.totals, "evaluation": self._evaluating_seconds}
-            scores = self.folder.record.get("scores", {}) | outputs
-            self.folder.update({"seconds": seconds, "limit": limit, "bad_files": len(bad), "scores": scores})
+            self.folder.update({"seconds": seconds, "limit": limit, "bad_files": len(bad), "scores": scores | outputs})
             shutil.rmtree(self.out / SCRATCH, ignore_errors=True)
             self.task.encoder.save(self.out / WEIGHTS_FILE)
             say(f"The limit was the {limit} stage: {REMEDIES[limit]}.\nThe backbone is in {self.out / WEIGHTS_FILE}.")
         self.team.highest(0)
+
+
+def _listed(scores: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.2f}" for name, value in scores.items())

@@ -21,13 +21,19 @@ AT_CHANCE = 0.005
 PATIENCE = 3  # readings in a row
 GRACE_STEPS = 20, 1000  # before any alarm: a tenth of the run, within these bounds
 PROBE_RATE = 0.01
+MOST_CLASSES = 25_000
 
 
 class Monitoring(Settings):
     every: PositiveInt | None = None  # steps between log lines; default: a hundredth of the run, from 1 to 50
     evaluations: NonNegativeInt = 4  # spread over the run, where there are labels; the last is at its end
-    samples: PositiveInt = 10_000  # at most, from each set, in the evaluations before the last
+    samples: PositiveInt = 10_000  # at most, from each set, in an evaluation; ten times as many in the last
     probe: bool = True
+
+
+def are_classes(folders: int, samples: int) -> bool:
+    """A folder for every image or two, or a vast number of them, is a filing system and not a labelling."""
+    return 1 < folders <= min(samples // 2, MOST_CLASSES)
 
 
 @full_precision
@@ -114,7 +120,7 @@ class Monitors:
 
     def __init__(self, method: Method, labels: Tensor | None, settings: Monitoring, device: torch.device) -> None:
         self._alarms = Alarms(method)
-        labelled = settings.probe and labels is not None and bool(labels.max() > 0)
+        labelled = settings.probe and labels is not None and are_classes(int(labels.max()) + 1, len(labels))
         self.probe = OnlineProbe(labels, method.backbone.width).to(device) if labelled and labels is not None else None
         self._features: Tensor | None = None
         self._latest: Tensor | None = None

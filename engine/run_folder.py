@@ -4,7 +4,8 @@ import fcntl
 import json
 import os
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -78,11 +79,9 @@ class RunFolder:
         """Write down the run, and drop the logs of steps that are about to be repeated."""
         self.update(record)
         write_text(
-            self.path / "config.yaml",
-            yaml.safe_dump(self.record["settings"], sort_keys=False, allow_unicode=True),
+            self.path / "config.yaml", yaml.safe_dump(self.record["settings"], sort_keys=False, allow_unicode=True)
         )
-        kept = [json.dumps(row) + "\n" for row in read_metrics(self.path) if row["step"] <= step and step]
-        write_text(self.path / "metrics.jsonl", "".join(kept))
+        self._rewrite_metrics([row for row in read_metrics(self.path) if row["step"] <= step])
         from torch.utils.tensorboard import SummaryWriter
 
         self.board = self._held.enter_context(SummaryWriter(str(self.path), purge_step=step + 1))
@@ -92,14 +91,27 @@ class RunFolder:
         write_text(self.path / "run.json", json.dumps(self.record, indent=1))
 
     def log(self, step: int, values: dict[str, Any]) -> None:
+        with self._logging(step, values), (self.path / "metrics.jsonl").open("a") as file:
+            file.write(json.dumps({"step": step, **values}) + "\n")
+
+    def add_scores(self, step: int, scores: dict[str, float]) -> None:
+        """To the step's row, so that each step has one."""
+        with self._logging(step, scores):
+            self._rewrite_metrics([row | scores if row["step"] == step else row for row in read_metrics(self.path)])
+
+    def _rewrite_metrics(self, rows: list[dict[str, Any]]) -> None:
+        write_text(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+
+    @contextmanager
+    def _logging(self, step: int, values: dict[str, Any]) -> Iterator[None]:
+        """Also to TensorBoard. A full disk costs the logs, and not the run."""
         try:
-            with (self.path / "metrics.jsonl").open("a") as file:
-                file.write(json.dumps({"step": step, **values}) + "\n")
+            yield
             for name, value in values.items():
                 if isinstance(value, int | float):
                     self.board.add_scalar(name, value, step)
-        except OSError as error:
-            say(f"Cannot log step {step}: {error.strerror}.")
+        except (OSError, UserError) as error:
+            say(f"Cannot log step {step}: {error}")
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:

@@ -35,10 +35,7 @@ def agreement(clusters: Tensor, labels: Tensor, matched: bool = True) -> dict[st
 
     table = np.zeros((int(rows.max()) + 1, int(columns.max()) + 1))
     table[rows.numpy(), columns.numpy()] = counts.numpy()
-    return {
-        "acc": float(100 * table[linear_sum_assignment(table, maximize=True)].sum() / len(labels)),
-        **scores,
-    }
+    return {"acc": float(100 * table[linear_sum_assignment(table, maximize=True)].sum() / len(labels)), **scores}
 
 
 def best_clusters(features: Tensor, count: int) -> Tensor:
@@ -50,10 +47,7 @@ def best_clusters(features: Tensor, count: int) -> Tensor:
 
 def write_clusters(path: Path, source: Source, clusters: Tensor, bad: Container[int] = ()) -> None:
     """A row for each image that has a cluster. `./` keeps a spreadsheet from taking a name for a formula."""
-    with (
-        replacing(path) as partial,
-        partial.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file,
-    ):
+    with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
         writer = csv.writer(file)
         writer.writerow(["name", "cluster"])
         for image, cluster in enumerate(clusters.tolist()):

@@ -90,14 +90,10 @@ def _target(
     if flip:
         boxes[:, 0] = width - boxes[:, 0] - boxes[:, 2]
     boxes[:, 2:] += boxes[:, :2]
-    target = {
-        "boxes": boxes,
-        "labels": picture.new_tensor([numbers[found["name"]] for found in objects]).long(),
-    }
+    target = {"boxes": boxes, "labels": picture.new_tensor([numbers[found["name"]] for found in objects]).long()}
     if masks:
         drawn = np.array(
-            [coco_mask.decode(_encoded_mask(found["segmentation"], height, width)) for found in objects],
-            np.uint8,
+            [coco_mask.decode(_encoded_mask(found["segmentation"], height, width)) for found in objects], np.uint8
         )
         target["masks"] = (
             torch.from_numpy(drawn.reshape(-1, height, width)).to(picture.device).flip([2] if flip else [])
@@ -116,12 +112,7 @@ def mean_average_precision(
     if not found:
         return {"map": 0.0, "map50": 0.0, "map75": 0.0}
     objects = [
-        {
-            "area": each["bbox"][2] * each["bbox"][3],
-            **each,
-            "image_id": image,
-            "category_id": numbers[each["name"]],
-        }
+        {"area": each["bbox"][2] * each["bbox"][3], **each, "image_id": image, "category_id": numbers[each["name"]]}
         for image, picture in enumerate(truth)
         for each in picture.objects
     ]

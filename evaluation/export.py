@@ -86,12 +86,7 @@ def _network(encoder: ImageEncoder, library: str) -> dict[str, Any]:
     native = name == "small" if library == "torchvision" else architecture.name.startswith(vision.TIMM)
     if not (native or vision.TORCHVISION_RESNET.fullmatch(name)):
         raise UserError(f"{library} has no network like {architecture.name}. Export it to onnx, or to its own library.")
-    return {
-        "library": library,
-        "name": name,
-        "channels": architecture.channels,
-        "options": architecture.options,
-    }
+    return {"library": library, "name": name, "channels": architecture.channels, "options": architecture.options}
 
 
 def _state(encoder: ImageEncoder) -> dict[str, Tensor]:
@@ -146,13 +141,7 @@ def _onnx(encoder: ImageEncoder, weights: Path, example: Tensor) -> Reloaded:
     names: Any = {"input_names": ["images"], "output_names": ["features"]}
     shapes = ({0: torch.export.Dim("batch")},)
     torch.onnx.export(
-        encoder.backbone,
-        (example,),
-        weights,
-        dynamic_shapes=shapes,
-        external_data=False,
-        verbose=False,
-        **names,
+        encoder.backbone, (example,), weights, dynamic_shapes=shapes, external_data=False, verbose=False, **names
     )
     session = runtime.InferenceSession(weights, providers=["CPUExecutionProvider"])
     return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])

@@ -128,21 +128,13 @@ class LabelledPair:
             self.train_ids, self.val_ids = self.train_ids[~held_out], self.train_ids[held_out]
 
     def embed(
-        self,
-        encoder: ImageEncoder,
-        device: torch.device,
-        samples: int | None = None,
-        block: int | None = None,
+        self, encoder: ImageEncoder, device: torch.device, samples: int | None = None, block: int | None = None
     ) -> tuple[Labelled, Labelled]:
         train = _labelled(encoder, self.train, self.train_ids, self.train.labels, device, samples, block)
         return train, self.embed_val(encoder, device, samples, block)
 
     def embed_val(
-        self,
-        encoder: ImageEncoder,
-        device: torch.device,
-        samples: int | None = None,
-        block: int | None = None,
+        self, encoder: ImageEncoder, device: torch.device, samples: int | None = None, block: int | None = None
     ) -> Labelled:
         return _labelled(encoder, self.val, self.val_ids, self.val_labels, device, samples, block)
 

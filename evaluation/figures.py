@@ -52,11 +52,7 @@ def feature_map(features: NDArray[Any], labels: NDArray[Any], classes: Sequence[
     from sklearn.manifold import TSNE
 
     points = TSNE(
-        metric="cosine",
-        perplexity=min(30, (len(features) - 1) / 3),
-        init="random",
-        max_iter=500,
-        random_state=0,
+        metric="cosine", perplexity=min(30, (len(features) - 1) / 3), init="random", max_iter=500, random_state=0
     ).fit_transform(features)
     figure, axes = _axes(7, 5)
     axes.set_axis_off()

@@ -25,20 +25,12 @@ def balanced_subset(ids: NDArray[np.int64], labels: NDArray[np.int32], share: fl
 
 
 def finetune(
-    encoder: ImageEncoder,
-    pair: LabelledPair,
-    share: float,
-    device: torch.device,
-    epochs: int = 20,
-    lr: float = 1e-4,
+    encoder: ImageEncoder, pair: LabelledPair, share: float, device: torch.device, epochs: int = 20, lr: float = 1e-4
 ) -> dict[str, Any]:
     ids = balanced_subset(pair.train_ids, pair.train.labels, share)
     tuned, steps = trainable_copy(encoder, device), max(epochs * len(ids) // BATCH, FEWEST_STEPS)
     head = zero_linear(tuned.backbone.width, len(pair.classes), device)
-    groups = [
-        {"params": tuned.backbone.parameters(), "lr": lr},
-        {"params": head.parameters(), "lr": HEAD_RATE},
-    ]
+    groups = [{"params": tuned.backbone.parameters(), "lr": lr}, {"params": head.parameters(), "lr": HEAD_RATE}]
     batches = cropped_batches(tuned, pair.train, ids, BATCH, steps, device)
     optimiser = torch.optim.AdamW(groups, weight_decay=0, fused=True)
     fit(

@@ -77,10 +77,7 @@ def is_public_name(name: str) -> bool:
 
 
 def load_image_encoder(
-    where: str | Path,
-    wanted: Preprocessing | None = None,
-    backbone: str = "",
-    network: nn.Module | None = None,
+    where: str | Path, wanted: Preprocessing | None = None, backbone: str = "", network: nn.Module | None = None
 ) -> ImageEncoder:
     """From a run, a safetensors file, or a public model's name or folder.
 
@@ -98,10 +95,7 @@ def load_image_encoder(
         encoder = _load_file(path, wanted, backbone, network)
     if wanted:
         own = encoder.preprocessing
-        if own.format.channels != wanted.format.channels and (own.format, wanted.format) != (
-            RGB,
-            PixelFormat(1, 8),
-        ):
+        if own.format.channels != wanted.format.channels and (own.format, wanted.format) != (RGB, PixelFormat(1, 8)):
             raise UserError(f"{where} takes {own.format} images, but the data is {wanted.format}.")
         kept = own if own.format.bits == wanted.format.bits else wanted
         encoder.preprocessing = replace(wanted, format=kept.format, statistics=kept.statistics)

@@ -42,13 +42,7 @@ class Probes(nn.Module):
             )
 
         groups = [{"params": head.parameters(), "lr": rate} for head, rate in zip(self.heads, self.rates, strict=True)]
-        fit(
-            torch.optim.SGD(groups, momentum=0.9, weight_decay=self._decay, fused=True),
-            loss,
-            batches,
-            steps,
-            "probe",
-        )
+        fit(torch.optim.SGD(groups, momentum=0.9, weight_decay=self._decay, fused=True), loss, batches, steps, "probe")
         return self
 
     @torch.no_grad()
@@ -95,11 +89,7 @@ def linear_probe(train: Labelled, val: Labelled, epochs: int = 30) -> dict[str, 
 
 
 def augmented_probe(
-    encoder: ImageEncoder,
-    pair: LabelledPair,
-    device: torch.device,
-    epochs: int = 30,
-    block: int | None = None,
+    encoder: ImageEncoder, pair: LabelledPair, device: torch.device, epochs: int = 30, block: int | None = None
 ) -> dict[str, Any]:
     """The papers' protocol: the frozen backbone sees a fresh crop and flip of each image in each epoch."""
     ids, features = embed(encoder, pair.train, device, pair.train_ids, block)

@@ -36,8 +36,7 @@ def contact_sheet(columns: Sequence[NDArray[np.uint8]]) -> Image.Image:
     for left, column in zip(lefts, columns, strict=False):
         for row, picture in enumerate(column):
             sheet.paste(
-                Image.fromarray(picture.repeat(zoom, 0).repeat(zoom, 1)),
-                (left, GAP + row * (height * zoom + GAP)),
+                Image.fromarray(picture.repeat(zoom, 0).repeat(zoom, 1)), (left, GAP + row * (height * zoom + GAP))
             )
     return sheet
 

@@ -106,10 +106,7 @@ def _detection(data: Path, val: Path | None, device: torch.device, options: dict
     from .annotations import read_annotations
     from .detect import detect
 
-    train, test = (
-        read_annotations(data, ("train", "trainval")),
-        read_annotations(val or data, ("test", "val")),
-    )
+    train, test = (read_annotations(data, ("train", "trainval")), read_annotations(val or data, ("test", "val")))
     if not {each.path.resolve() for each in train}.isdisjoint(each.path.resolve() for each in test):
         raise UserError("The training and validation pictures overlap. Give other pictures as --val.")
     return Protocol(

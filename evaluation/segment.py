@@ -104,20 +104,11 @@ def segment(
         return torch.stack(errors).sum() / sum(mask.numel() for _, mask in examples)
 
     steps = max(epochs * len(train) // BATCH, 1)
-    fit(
-        torch.optim.Adam(head.parameters(), RATE),
-        loss,
-        shuffled(len(train), BATCH, steps),
-        steps,
-        "segmenting",
-    )
+    fit(torch.optim.Adam(head.parameters(), RATE), loss, shuffled(len(train), BATCH, steps), steps, "segmenting")
     confusion = torch.zeros(classes * classes, dtype=torch.float64, device=device)
     with torch.no_grad():
         for features, mask in (read(*pair) for pair in val):
             cells = mask.long() * classes + logits(features, mask)[0].argmax(0)
             confusion += cells[mask != IGNORED].bincount(minlength=classes * classes)
     scores = 100 * intersection_over_union(confusion.view(classes, classes))
-    return {
-        "miou": scores.nanmean().item(),
-        "iou": [None if score.isnan() else score.item() for score in scores],
-    }
+    return {"miou": scores.nanmean().item(), "iou": [None if score.isnan() else score.item() for score in scores]}

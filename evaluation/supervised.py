@@ -21,11 +21,7 @@ WARMUP_SHARE = 0.05
 
 
 def fit(
-    optimiser: torch.optim.Optimizer,
-    loss_of: Callable[[Item], Tensor],
-    batches: Iterable[Item],
-    steps: int,
-    title: str,
+    optimiser: torch.optim.Optimizer, loss_of: Callable[[Item], Tensor], batches: Iterable[Item], steps: int, title: str
 ) -> None:
     """A short warm-up to each group's rate, then a cosine."""
     warmup = max(WARMUP_SHARE * steps, 1)
@@ -46,12 +42,7 @@ def shuffled(size: int, batch_size: int, steps: int) -> Iterator[NDArray[np.int6
 
 
 def cropped_batches(
-    encoder: ImageEncoder,
-    source: Source,
-    ids: NDArray[np.int64],
-    batch_size: int,
-    steps: int,
-    device: torch.device,
+    encoder: ImageEncoder, source: Source, ids: NDArray[np.int64], batch_size: int, steps: int, device: torch.device
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """(views, labels) under a random crop and flip. Small views are cropped gently, as little would be left of them."""
     subset, size = Subset(source, ids), encoder.preprocessing.size

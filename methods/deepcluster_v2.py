@@ -62,10 +62,7 @@ class DeepClusterV2(Method):
         ids, latest = gather(batch.ids), gather(embeddings[:, :BANKS].detach())
         self.banks.index_copy_(0, ids, torch.where(latest.isfinite().all(), latest, self.banks[ids]))
         return Output(
-            torch.stack(losses).mean(),
-            embeddings[:, 0],
-            math.log(self.config.clusters),
-            metrics=self.labels.metrics,
+            torch.stack(losses).mean(), embeddings[:, 0], math.log(self.config.clusters), metrics=self.labels.metrics
         )
 
     def clusters(self, final: bool) -> Tensor:

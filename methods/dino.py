@@ -22,11 +22,7 @@ class Head(nn.Module):
         super().__init__()
         layers: list[nn.Module] = []
         for before in (inputs, config.hidden):
-            layers += [
-                nn.Linear(before, config.hidden),
-                *[nn.BatchNorm1d(config.hidden)] * config.norm,
-                nn.GELU(),
-            ]
+            layers += [nn.Linear(before, config.hidden), *[nn.BatchNorm1d(config.hidden)] * config.norm, nn.GELU()]
         self.mlp = nn.Sequential(*layers, nn.Linear(config.hidden, config.width))
         self.prototypes = nn.Parameter(0.02 * torch.randn(config.prototypes, config.width))
 
@@ -68,9 +64,7 @@ class DINO(Method):
         with torch.no_grad():
             teacher = self.teacher(torch.cat(batch.views[:GLOBAL_VIEWS])).unflatten(0, (-1, len(batch)))
         return Output(
-            self.loss(student, teacher),
-            chance=math.log(self.config.prototypes),
-            scores=teacher[0] - self.centre,
+            self.loss(student, teacher), chance=math.log(self.config.prototypes), scores=teacher[0] - self.centre
         )
 
     @full_precision

@@ -88,8 +88,7 @@ class Inpainting(Method):
             F.softplus(-widened(self.critic(target))).mean() + F.softplus(widened(self.critic(painted.detach()))).mean()
         )
         return Output(
-            error.lerp(fooling, self.config.adversarial) + judging,
-            metrics={"error": error, "critic": judging},
+            error.lerp(fooling, self.config.adversarial) + judging, metrics={"error": error, "critic": judging}
         )
 
     def pictures(self, batch: Batch) -> list[Tensor]:

@@ -18,10 +18,7 @@ from .rotation import quarter_turns
 
 def neighbour_pairs(features: Tensor, members: Tensor, temperature: float, threshold: float) -> Tensor:
     """Among `members`: the pairs whose symmetric-SNE probability is over `threshold` times the uniform one."""
-    vectors, same = (
-        unit(features.detach()),
-        torch.eye(len(features), dtype=torch.bool, device=features.device),
-    )
+    vectors, same = (unit(features.detach()), torch.eye(len(features), dtype=torch.bool, device=features.device))
     chances = (2 * vectors @ vectors.T / temperature).masked_fill(same | ~members, -1e9).softmax(1)
     return ((chances + chances.T) / 2 > threshold / (members.sum() - 1).clamp_min(1)) | same
 

@@ -37,6 +37,5 @@ class VICReg(Method):
     def forward(self, batch: Batch) -> Output:
         first, second = (self.expander(self.backbone(view)) for view in batch.views)
         return Output(
-            vicreg_loss(first, second, self.config.invariance, self.config.variance, self.config.covariance),
-            first,
+            vicreg_loss(first, second, self.config.invariance, self.config.variance, self.config.covariance), first
         )

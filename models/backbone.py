@@ -73,8 +73,7 @@ class Backbone(nn.Module):
 
     def compile_passes(self) -> None:
         self.__dict__.update(
-            pooled=torch.compile(self.pooled, dynamic=False),
-            last_map=torch.compile(self.last_map, dynamic=False),
+            pooled=torch.compile(self.pooled, dynamic=False), last_map=torch.compile(self.last_map, dynamic=False)
         )
 
     def _in_chunks(self, encode: Callable[[Any], Tensor], inputs: Any) -> Tensor:
@@ -86,18 +85,19 @@ class Backbone(nn.Module):
         for done, chunk in enumerate(chunks):
             with self._moving_statistics(partial(_chunk_momentum, done, len(chunks)), counted=done == 0):
                 if torch.is_grad_enabled():
-                    replay = self._moving_statistics(lambda _: 0.0, counted=False)
-                    contexts = partial(lambda replay: (nullcontext(), replay), replay)
-                    outputs.append(checkpoint(encode, chunk, use_reentrant=False, context_fn=contexts))
+                    outputs.append(checkpoint(encode, chunk, use_reentrant=False, context_fn=self._first_and_replay))
                 else:
                     outputs.append(encode(chunk))
         return torch.cat(outputs)
 
+    def _first_and_replay(self) -> tuple[Any, Any]:
+        return nullcontext(), self._moving_statistics(lambda _: 0.0, counted=False)
+
     @contextmanager
     def _moving_statistics(self, adjust: Callable[[float], float], counted: bool) -> Iterator[None]:
-        saved = [(layer, layer.momentum, layer.num_batches_tracked) for layer in batch_norms(self)]
+        saved: list[Any] = [(layer, layer.momentum, layer.num_batches_tracked) for layer in batch_norms(self)]
         for layer, momentum, count in saved:
-            layer.momentum, layer.num_batches_tracked = adjust(momentum or 0.1), count if counted else None
+            layer.momentum, layer.num_batches_tracked = adjust(momentum or 0.1), count if counted else count.clone()
         try:
             yield
         finally:

@@ -16,6 +16,7 @@ class _StandIn(_BatchNorm):
 
     running_mean: Any
     running_var: Any
+    num_batches_tracked: Any
 
     def __init__(self, layer: _BatchNorm) -> None:
         super().__init__(layer.num_features, layer.eps, layer.momentum, layer.affine)
@@ -32,8 +33,7 @@ class _StandIn(_BatchNorm):
             with torch.no_grad():
                 self.running_mean.lerp_(mean, self.momentum)
                 self.running_var.lerp_(variance, self.momentum)
-                if self.num_batches_tracked is not None:
-                    self.num_batches_tracked += 1
+                self.num_batches_tracked += 1
         return self.act(self.drop(values))
 
     def normalise(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -93,10 +93,7 @@ def create_timm(
     import timm
 
     create: Any = partial(timm.create_model, name, num_classes=0, in_chans=channels, **loading)
-    for options in (
-        {"img_size": size, "dynamic_img_size": True, "dynamic_img_pad": True},
-        {"img_size": size},
-    ):
+    for options in ({"img_size": size, "dynamic_img_size": True, "dynamic_img_pad": True}, {"img_size": size}):
         with suppress(TypeError):  # timm has no way to ask which arguments a family takes
             return create(**options | given), options | given
     return create(**given), given

@@ -157,10 +157,7 @@ class Bands(Picture):
         self._band_axis = None if len(shape) == 2 else named[0] if named else int(np.argmin(shape))
         channels = 1 if self._band_axis is None else shape.pop(self._band_axis)
 
-        kind, extra = (
-            tifffile.PHOTOMETRIC(page.photometric).name,
-            [int(sample) for sample in page.extrasamples],
-        )
+        kind, extra = (tifffile.PHOTOMETRIC(page.photometric).name, [int(sample) for sample in page.extrasamples])
         unnamed_bands = channels > 4 or 0 in extra or (kind == "MINISBLACK" and channels > 1 and not any(extra))
         if kind not in ("MINISBLACK", "RGB") or not (page.bitspersample > 8 or stacked or unnamed_bands):
             raise ValueError("left to Pillow")

@@ -14,11 +14,7 @@ LOG_SECONDS = 10
 
 def say(message: str) -> None:
     """One line for the user. Control characters, which file names can hold, are shown as escapes."""
-    print(
-        "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message),
-        file=sys.stderr,
-        flush=True,
-    )
+    print("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message), file=sys.stderr, flush=True)
 
 
 class Progress:

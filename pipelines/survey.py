@@ -36,11 +36,7 @@ class Statistics:
 
 def _header(data: bytes) -> tuple[PixelFormat, int, bool]:
     picture = open_picture(data)
-    return (
-        PixelFormat(picture.channels, picture.bits),
-        picture.height * picture.width,
-        isinstance(picture, Jpeg),
-    )
+    return (PixelFormat(picture.channels, picture.bits), picture.height * picture.width, isinstance(picture, Jpeg))
 
 
 def survey(source: Source, workers: Workers, channels: int | None = None, bits: int | None = None) -> Survey:
@@ -98,11 +94,7 @@ def measure(source: Source, wanted: PixelFormat, workers: Workers) -> Statistics
 
 def _spread(values: Iterable[int]) -> dict[str, int]:
     return dict(
-        zip(
-            ("min", "median", "max"),
-            np.percentile(list(values), [0, 50, 100]).astype(int).tolist(),
-            strict=True,
-        )
+        zip(("min", "median", "max"), np.percentile(list(values), [0, 50, 100]).astype(int).tolist(), strict=True)
     )
 
 

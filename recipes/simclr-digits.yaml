@@ -1,6 +1,6 @@
 # The demo. Digits must not be mirrored, and have no colour to jitter.
 base: simclr-tiny
-epochs: 60
+epochs: 45
 method: {temperature: 0.3}
 views:
   both:

@@ -34,7 +34,7 @@ def call_everything():
         rows = torch.zeros(64, width)
         kernels.key_gradient(rows, rows, 0, kernels.attend(rows, rows, 0)[0], rows[:, 0])
     affinities = kernels.Affinities(rows, rows[0], 0.05)
-    affinities.codes(affinities.column_sums(affinities.row_sums(rows[0])), 8)
+    affinities.codes(affinities.rebalance(rows[0])[1], 8)
     kernels.swapped(torch.zeros(4, 2, 8), torch.zeros(2, 2, 8), 0.1)
 
 

@@ -12,13 +12,7 @@ from viewmill.distributed import gather, own_rows, rank
 from viewmill.engine.step import Stepper
 from viewmill.methods import ops
 
-SETTINGS = {
-    "steps": 5,
-    "precision": "fp64",
-    "optimiser.name": "sgd",
-    "optimiser.lr": 0.1,
-    "monitor.evaluations": 1,
-}
+SETTINGS = {"steps": 5, "precision": "fp64", "optimiser.name": "sgd", "optimiser.lr": 0.1, "monitor.evaluations": 1}
 CASES = {name: (name, {}) for name in METHODS} | {
     "2 + 6 crops": ("swav", {"views.local.count": 6, "optimiser.name": "lars"}),
     "timm's fused norms": ("simclr", {"backbone": "test_efficientnet"}),
@@ -57,9 +51,7 @@ def record_all(data, out):
     reference = np.load(Path(__file__).with_name("reference") / "swav_sinkhorn.npz")
     codes = gather(
         ops.sinkhorn(
-            own_rows(torch.tensor(reference["scores"])),
-            reference["epsilon"].item(),
-            reference["iterations"].item(),
+            own_rows(torch.tensor(reference["scores"])), reference["epsilon"].item(), reference["iterations"].item()
         )
     )
     if rank() == 0:

@@ -35,11 +35,7 @@ LOADERS = {
     "dali": ("dali", {}),
     "ffcv": ("ffcv", {}),
 }
-LIBRARIES = {
-    "nvimagecodec": "nvidia.nvimgcodec",
-    "dali": "nvidia.dali",
-    "ffcv": "viewmill.pipelines.loaders.ffcv",
-}
+LIBRARIES = {"nvimagecodec": "nvidia.nvimgcodec", "dali": "nvidia.dali", "ffcv": "viewmill.pipelines.loaders.ffcv"}
 
 # Every method, small enough for the 64 test images, with its queue full and its options in use within a few steps.
 _FITTED = {
@@ -60,13 +56,7 @@ METHODS = {
     for name in recipe_names()
     if name.endswith("-tiny")
 } | _VARIANTS
-QUICK = {
-    "batch_size": 16,
-    "precision": "fp32",
-    "monitor.evaluations": 0,
-    "loading.threads": 1,
-    "compile": False,
-}
+QUICK = {"batch_size": 16, "precision": "fp32", "monitor.evaluations": 0, "loading.threads": 1, "compile": False}
 
 
 def recipe_of(method):
@@ -141,13 +131,7 @@ def open_feed(data, views, loader="native", device=DEVICE, pixel_format=RGB, scr
     name, own = LOADERS[loader]
     source = open_source(data) if isinstance(data, Path) else data
     return ImageFeed(
-        source,
-        views,
-        unscaled(pixel_format),
-        device,
-        loader=name,
-        loading=Loading(**own | loading),
-        scratch=scratch,
+        source, views, unscaled(pixel_format), device, loader=name, loading=Loading(**own | loading), scratch=scratch
     )
 
 

@@ -25,8 +25,7 @@ def as_viewers_show(image):
     upright = ImageOps.exif_transpose(image)
     upright = upright.convert("RGB") if upright.mode == "LAB" else upright
     return np.asarray(
-        Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA")).convert("RGB"),
-        int,
+        Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA")).convert("RGB"), int
     )
 
 
@@ -86,11 +85,7 @@ def test_thirteen_bands_come_through_however_they_were_saved(layout, options):
 def test_sixteen_bit_png_and_compressed_tiff_keep_every_level():
     imagecodecs = pytest.importorskip("imagecodecs")
     values = np.random.default_rng(0).integers(0, 65536, (9, 7, 3), np.uint16)
-    for data in (
-        imagecodecs.png_encode(values),
-        tiff(values, compression="lzw"),
-        tiff(values, byteorder=">"),
-    ):
+    for data in (imagecodecs.png_encode(values), tiff(values, compression="lzw"), tiff(values, byteorder=">")):
         assert np.array_equal(decoded(bytes(data)), values)
     assert np.array_equal(decoded(encoded(Image.fromarray(values[..., 0]), "PNG")), values[..., :1])
 

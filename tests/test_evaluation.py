@@ -157,11 +157,7 @@ def shapes(root, count, seed):
     """Red squares and blue discs on grey, as a segmentation folder and as a COCO file."""
     generator, coco = (
         np.random.default_rng(seed),
-        {
-            "images": [],
-            "annotations": [],
-            "categories": [{"id": 7, "name": "red"}, {"id": 9, "name": "blue"}],
-        },
+        {"images": [], "annotations": [], "categories": [{"id": 7, "name": "red"}, {"id": 9, "name": "blue"}]},
     )
     for part in ("images", "masks"):
         (root / part).mkdir(parents=True)
@@ -204,19 +200,7 @@ def test_detection_with_masks(run, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("viewmill.evaluation.detect.REGIONS", 8)
     files = [shapes(tmp_path / name, count, count) / "boxes.json" for name, count in (("train", 8), ("test", 2))]
     result = run_command(
-        capsys,
-        "eval",
-        "detect",
-        run,
-        "--data",
-        files[0],
-        "--val",
-        files[1],
-        "--size",
-        64,
-        "--epochs",
-        12,
-        "--json",
+        capsys, "eval", "detect", run, "--data", files[0], "--val", files[1], "--size", 64, "--epochs", 12, "--json"
     )
     assert result["detector"] == "Mask R-CNN" and result["map50"] > 30 and result["mask_map50"] > 30
     assert "overlap" in refusal("eval", "detect", run, "--data", files[0])

@@ -154,11 +154,7 @@ def test_the_shared_odd_files_are_the_same_from_each_loader(real_data, tmp_path,
 def spoiled(tmp_path_factory):
     root = write_classes(tmp_path_factory.mktemp("spoiled"), 10, 20)
     whole = encoded(picture(0, 200, 200))
-    for name, data in {
-        "empty.jpg": b"",
-        "half.jpg": whole[: len(whole) // 2],
-        "text.jpg": b"not found",
-    }.items():
+    for name, data in {"empty.jpg": b"", "half.jpg": whole[: len(whole) // 2], "text.jpg": b"not found"}.items():
         (root / "class0" / name).write_bytes(data)
     return root
 
@@ -290,15 +286,5 @@ def test_a_missing_library_gets_its_install_command(folder, tmp_path, monkeypatc
     monkeypatch.setitem(sys.modules, library, None)
     monkeypatch.delitem(sys.modules, f"viewmill.pipelines.loaders.{loader}", raising=False)
     assert command in refusal(
-        "train",
-        "--recipe",
-        "simclr-tiny",
-        "--data",
-        folder,
-        "--out",
-        tmp_path,
-        "--batch-size",
-        8,
-        "--loader",
-        loader,
+        "train", "--recipe", "simclr-tiny", "--data", folder, "--out", tmp_path, "--batch-size", 8, "--loader", loader
     )

@@ -132,8 +132,7 @@ def test_a_step_on_the_gpu_never_waits_for_it(method):
 def test_a_non_finite_step_reaches_nothing(method, optimiser):
     stepper, batch = stepper_and_batch(method, **{"optimiser.name": optimiser})
     poisoned = Batch(
-        batch.ids,
-        tuple(stack.index_fill(0, torch.arange(0, len(stack), 16), torch.nan) for stack in batch.stacks),
+        batch.ids, tuple(stack.index_fill(0, torch.arange(0, len(stack), 16), torch.nan) for stack in batch.stacks)
     )
     stepper(batch, 0)
     stepper(batch, 1)
@@ -343,10 +342,7 @@ def test_barlow_twins_and_vicreg_match_lightly():
 def test_dino_matches_lightly_as_its_centre_moves():
     from lightly.loss import DINOLoss
 
-    method, peer = (
-        stepper_and_batch("dino", **{"method.prototypes": 20})[0].method,
-        DINOLoss(20, teacher_temp=0.04),
-    )
+    method, peer = (stepper_and_batch("dino", **{"method.prototypes": 20})[0].method, DINOLoss(20, teacher_temp=0.04))
     for _ in range(3):
         student, teacher = torch.randn(5, 6, 20, requires_grad=True), 0.1 * torch.randn(2, 6, 20)
         ours, theirs = method.loss(student, teacher), peer(list(teacher), list(student))

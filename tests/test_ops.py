@@ -39,8 +39,7 @@ def log_domain_sinkhorn(scores, epsilon, iterations):
 
 
 @pytest.mark.parametrize(
-    ("count", "keys", "width", "own"),
-    [(1, 1, 1, None), (37, 101, 24, None), (37, 101, 130, 33), (20, 20, 300, 0)],
+    ("count", "keys", "width", "own"), [(1, 1, 1, None), (37, 101, 24, None), (37, 101, 130, 33), (20, 20, 300, 0)]
 )
 @pytest.mark.parametrize("scale", [1, 30])
 def test_log_partition(device, small_tiles, count, keys, width, own, scale):
@@ -84,7 +83,7 @@ class LargestTensor(TorchDispatchMode):
 
 
 def test_neither_the_logits_nor_a_copy_of_the_queue_are_made():
-    queue, queries = ops.Queue(30_000, 64), torch.randn(128, 64, requires_grad=True)
+    queue, queries = ops.Queue(65_536, 64), torch.randn(128, 64, requires_grad=True)
     queue.push(queue.slots.clone())
     with LargestTensor(queue.slots) as watched:
         ops.queue_infonce(queries, queries, queue.keys, 0.1).backward()
@@ -167,12 +166,7 @@ def test_momentum_update_moves_parameters_and_only_on_request_statistics():
 
 @pytest.mark.parametrize(
     "options",
-    [
-        {},
-        {"rate_in_momentum": True},
-        {"separate_norms": True},
-        {"separate_norms": True, "clip": True, "trust": 0.5},
-    ],
+    [{}, {"rate_in_momentum": True}, {"separate_norms": True}, {"separate_norms": True, "clip": True, "trust": 0.5}],
     ids=str,
 )
 def test_lars_follows_each_papers_formula(options):
@@ -240,10 +234,7 @@ def test_every_triton_kernel_compiles_for_ampere_and_hopper():
     pytest.importorskip("triton")
     variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("compile_kernels.py")],
-        env=variables,
-        capture_output=True,
-        text=True,
+        [sys.executable, Path(__file__).with_name("compile_kernels.py")], env=variables, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.split() == ["sm_80", "sm_90"]

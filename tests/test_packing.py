@@ -102,11 +102,7 @@ def test_an_interrupted_job_continues_to_the_same_file(folder, tmp_path, monkeyp
 def test_damage_anywhere_is_refused_by_name(folder, tmp_path):
     pack(open_source(folder), path := tmp_path / "data.pack", Conversion())
     whole, generator = path.read_bytes(), np.random.default_rng(0)
-    places = [
-        *range(48),
-        *generator.integers(48, len(whole), 20),
-        *(len(whole) - generator.integers(1, 2500, 20)),
-    ]
+    places = [*range(48), *generator.integers(48, len(whole), 20), *(len(whole) - generator.integers(1, 2500, 20))]
     flipped = [whole[:at] + bytes([whole[at] ^ 0x10]) + whole[at + 1 :] for at in places]
     for damaged in (*flipped, whole[:-1], whole[:20], b"", whole + b"x"):
         path.write_bytes(damaged)

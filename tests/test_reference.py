@@ -57,10 +57,7 @@ def test_reference_moco_infonce(device):
     case = load("moco_infonce", device)
     queue = ops.Queue(*case["queue"].shape)
     queue.slots, queue.pushed = case["queue"].clone(), len(case["queue"]) + case["queue_ptr"]
-    agree(
-        ops.log_partition(ops.unit(case["q"]) / case["temperature"], queue.keys),
-        case["logits"][:, 1:].logsumexp(1),
-    )
+    agree(ops.log_partition(ops.unit(case["q"]) / case["temperature"], queue.keys), case["logits"][:, 1:].logsumexp(1))
     loss = ops.queue_infonce(case["q"], case["k"], queue.keys, case["temperature"])
     queue.push(ops.unit(case["k"]))  # before backward, which must not notice
     check_loss(loss, case, "q")
@@ -147,11 +144,7 @@ def test_reference_lewel_b_loss():
         width=width, hidden=hidden, **{key: case[key] for key in ("groups", "scale", "global_weight")}
     )
     method = LewelB(config, backbone_of_width(case["features"].shape[2]), Setup(100, 6, 10)).double()
-    networks = {
-        "online_g": method.head.whole,
-        "online_a": method.head.aligned,
-        "pred_g": method.whole_predictor,
-    }
+    networks = {"online_g": method.head.whole, "online_a": method.head.aligned, "pred_g": method.whole_predictor}
     networks |= {
         "target_g": method.target.head.whole,
         "target_a": method.target.head.aligned,

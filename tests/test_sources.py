@@ -64,17 +64,13 @@ def test_an_ordinary_folder(tmp_path):
         "path,label\nx/a 1.jpg,cat\nb.jpg,dog\nc.jpg,cat\n",
         "\ufeffLabel;File\r\ncat;x\\a 1.jpg\r\n;\r\ndog;b.jpg\r\ncat;c.jpg",
         "My photos,,\n\nid,File,CLASS\n1,x/a 1.jpg,cat\n2,b.jpg,dog\n3,c.jpg,cat\n",
-        "x/a 1.jpg\tcat\n\nb.jpg\tdog\nc.jpg\tcat\n",
+        "x/a 1.jpg\tcat\n\nb.jpg\tdog\nc.jpg\tCAT\n",
         '"x/a 1.jpg", "cat"\n b.jpg , dog\nc.jpg,cat\n',
     ],
 )
 def test_lists_as_people_save_them(tmp_path, text):
     (make(tmp_path, "x/a 1.jpg", "b.jpg", "c.jpg") / "list.csv").write_text(text, newline="")
-    assert labelled(open_source(tmp_path / "list.csv")) == {
-        "x/a 1.jpg": "cat",
-        "b.jpg": "dog",
-        "c.jpg": "cat",
-    }
+    assert labelled(open_source(tmp_path / "list.csv")) == {"x/a 1.jpg": "cat", "b.jpg": "dog", "c.jpg": "cat"}
 
 
 def test_a_plain_list_keeps_commas_and_spaces_in_names(tmp_path):
@@ -113,10 +109,10 @@ def test_tar_files_and_webdataset_shards(tmp_path):
     write_tar(tmp_path / "shards/0.tar", {"000.cls": b"7\n", "000.jpg": first})
     write_tar(tmp_path / "shards/1.tar", {"000.jpg": second, "000.json": b'{"label": 3}'})
     shards = open_source(tmp_path / "shards")
-    assert labelled(shards) == {"0.tar/000.jpg": "7", "1.tar/000.jpg": "3"} and [
-        shards.read(0),
-        shards.read(1),
-    ] == [first, second]
+    assert labelled(shards) == {"0.tar/000.jpg": "7", "1.tar/000.jpg": "3"} and [shards.read(0), shards.read(1)] == [
+        first,
+        second,
+    ]
 
 
 def test_parquet_as_hugging_face_stores_it(tmp_path):
@@ -132,13 +128,7 @@ def test_parquet_as_hugging_face_stores_it(tmp_path):
     pyarrow.parquet.write_table(table[:3], tmp_path / "a.parquet", row_group_size=2)
     pyarrow.parquet.write_table(table[3:], tmp_path / "b.parquet")
     source = open_source(tmp_path)
-    assert labelled(source) == {
-        "a.parquet/0": "zebra",
-        "1.jpg": "ant",
-        "2.jpg": "ant",
-        "3.jpg": None,
-        "4.jpg": "zebra",
-    }
+    assert labelled(source) == {"a.parquet/0": "zebra", "1.jpg": "ant", "2.jpg": "ant", "3.jpg": None, "4.jpg": "zebra"}
     assert [source.read(image) for image in range(5)] == files
 
 

@@ -56,13 +56,10 @@ def test_a_run_learns_and_fills_its_folder(folder, tmp_path, capsys):
         and record["scores"]["knn_top1"] > 90
         and record["loader"].startswith("native, resident")
     )
-    assert [row["step"] for row in rows if "knn_top1" in row] == [10, 20, 30] and not [
+    assert [row["step"] for row in rows if "knn_top1" in row] == [10, 20, 30, 40] and not [
         row for row in rows if "alarm" in row
     ]
-    assert [path.name for path in saved_steps(tmp_path)] == [
-        "step-000000035.safetensors",
-        "step-000000040.safetensors",
-    ]
+    assert [path.name for path in saved_steps(tmp_path)] == ["step-000000035.safetensors", "step-000000040.safetensors"]
     assert load_config(tmp_path / "config.yaml")[0].model_dump(mode="json") == yaml.safe_load(
         (tmp_path / "config.yaml").read_text()
     )
@@ -80,6 +77,11 @@ def test_the_progress_line_and_a_flat_folder(folder, tmp_path, capsys):
         all(words in said for words in ("images/s", "waiting for data", " left"))
         and "online_probe" not in metrics(run)[-1]
     )
+
+
+def test_unlabelled_data_is_scored_within_a_labelled_validation_set(folder, tmp_path):
+    run = train("simclr", folder / "class0", tmp_path, steps=1, val=folder, **{"monitor.evaluations": 1})
+    assert metrics(run)[-1]["knn_top1"] > 50
 
 
 @pytest.mark.parametrize(
@@ -246,14 +248,7 @@ def test_a_constant_encoder_raises_an_alarm_with_a_remedy(folder, tmp_path, caps
 
 def test_byol_without_its_predictor_raises_an_alarm_and_with_it_none(folder, tmp_path):
     runs = [
-        train(
-            "byol",
-            folder,
-            tmp_path / str(predictor),
-            steps=100,
-            batch_size=32,
-            **{"method.predictor": predictor},
-        )
+        train("byol", folder, tmp_path / str(predictor), steps=100, batch_size=32, **{"method.predictor": predictor})
         for predictor in (False, True)
     ]
     assert "method.predictor" in alarms(runs[0])[0] and alarms(runs[1]) == []

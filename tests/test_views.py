@@ -31,12 +31,7 @@ ADJUST = {
 
 def augment(view, crops, rows, device, backend="fused", pixel_format=RGB, dtype=torch.float32, statistics=None):
     stage = Augment(
-        by_resolution([view])[0],
-        pixel_format,
-        statistics or unscaled(pixel_format).statistics,
-        device,
-        dtype,
-        backend,
+        by_resolution([view])[0], pixel_format, statistics or unscaled(pixel_format).statistics, device, dtype, backend
     )
     return stage(crops[None].to(device), rows[None]).cpu()
 
@@ -117,11 +112,7 @@ def test_extra_kornia_steps_reach_their_own_view_before_normalisation(folder):
 
 @pytest.mark.parametrize(
     ("steps", "cause"),
-    [
-        ({"Rotate": {}}, "no class"),
-        ({"RandomRotation": {"angle": 3}}, "angle"),
-        ({"CenterCrop": {"size": 4}}, "size"),
-    ],
+    [({"Rotate": {}}, "no class"), ({"RandomRotation": {"angle": 3}}, "angle"), ({"CenterCrop": {"size": 4}}, "size")],
 )
 def test_a_wrong_kornia_step_is_named(folder, steps, cause):
     with pytest.raises(UserError, match=cause):

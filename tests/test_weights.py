@@ -93,22 +93,10 @@ def test_a_partial_load_is_an_error(folder, tmp_path):
     state = torchvision.models.resnet18().state_dict()
     save_file(state, tmp_path / "whole.safetensors")
     save_file({name: value for name, value in state.items() if "layer4" not in name}, tmp_path / "part.safetensors")
-    train(
-        "simclr",
-        folder,
-        tmp_path / "a",
-        steps=1,
-        backbone="resnet18",
-        weights=str(tmp_path / "whole.safetensors"),
-    )
+    train("simclr", folder, tmp_path / "a", steps=1, backbone="resnet18", weights=str(tmp_path / "whole.safetensors"))
     with pytest.raises(api.UserError, match="missing, such as layer4"):
         train(
-            "simclr",
-            folder,
-            tmp_path / "b",
-            steps=1,
-            backbone="resnet18",
-            weights=str(tmp_path / "part.safetensors"),
+            "simclr", folder, tmp_path / "b", steps=1, backbone="resnet18", weights=str(tmp_path / "part.safetensors")
         )
     with pytest.raises(api.UserError, match="of another shape"):
         train(

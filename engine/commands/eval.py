@@ -7,17 +7,11 @@ from typing import Any
 from .options import add_encoder, add_json, open_encoder, positive, show
 
 OPTIONS: dict[str, dict[str, Any]] = {
-    "block": {
-        "type": int,
-        "help": "probe this block, counted from 1, instead of the output; 0 is the raw pixels",
-    },
+    "block": {"type": int, "help": "probe this block, counted from 1, instead of the output; 0 is the raw pixels"},
     "k": {"type": positive, "help": "neighbours (200)"},
     "temperature": {"type": float, "help": "of their votes (0.07; 0.1 for views up to 64 px)"},
     "epochs": {"type": positive},
-    "augmented": {
-        "action": "store_true",
-        "help": "train on fresh crops, as papers do, instead of cached features",
-    },
+    "augmented": {"action": "store_true", "help": "train on fresh crops, as papers do, instead of cached features"},
     "percent": {"type": float, "nargs": "+", "help": "of the labels (1 10)"},
     "lr": {"type": float, "help": "the backbone's (0.0001)"},
 }

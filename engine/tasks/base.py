@@ -50,7 +50,7 @@ class Task(ABC):
     def sweep(self, order: Order, step: int, augmented: bool) -> Iterator[Any]:
         raise NotImplementedError
 
-    def evaluate(self, samples: int | None, board: Any) -> dict[str, float]:
+    def evaluate(self, samples: int, board: Any) -> dict[str, float]:
         """Scores on at most `samples` samples, where the data allows any. Every rank calls it."""
         return {}
 

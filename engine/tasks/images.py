@@ -30,6 +30,7 @@ from ...pipelines.views import View, by_resolution
 from ...pipelines.workers import Workers
 from ...settings import Settings
 from ..config import Config
+from ..monitors import are_classes
 from .base import Task
 
 PROJECTED = 1000  # points in TensorBoard's projector
@@ -80,6 +81,15 @@ def open_feed(
     )
 
 
+def _scored_on(train: Source, val: Source | None) -> LabelledPair | None:
+    """Beside unlabelled training data, a validation set is scored within itself."""
+    for source in filter(None, (train, val)):
+        source.require_random_access()
+    if val is None:
+        return LabelledPair(train, None) if are_classes(len(train.classes), len(train)) else None
+    return LabelledPair(train, val) if len(train.classes) > 1 else LabelledPair(val, None)
+
+
 class ImageTask(Task):
     Config = ImageConfig
     unit = "images"
@@ -93,8 +103,7 @@ class ImageTask(Task):
         self.source = open_source(config.data)
         self.samples, self.labels = len(self.source), torch.tensor(self.source.labels)
         self.views = tuple(each.count for each in by_resolution(config.views.values()))
-        labelled = len(self.source.classes) > 1 or config.val is not None
-        self._pair = LabelledPair(self.source, open_source(config.val) if config.val else None) if labelled else None
+        self._pair = _scored_on(self.source, open_source(config.val) if config.val else None)
 
         wanted = preprocessing_for(config, self.source)
         start = config.weights or (config.backbone if is_public_name(config.backbone) else None)
@@ -156,7 +165,7 @@ class ImageTask(Task):
         write_clusters(run / "clusters.csv", self.source, clusters, self.feed.reader.bad)
         return {f"cluster_{name}": value for name, value in self._cluster_scores(clusters, matched=True).items()}
 
-    def evaluate(self, samples: int | None, board: Any) -> dict[str, float]:
+    def evaluate(self, samples: int, board: Any) -> dict[str, float]:
         if self._pair is None:
             return {}
         train, val = self._pair.embed(self.encoder, self.device, samples)
@@ -164,7 +173,7 @@ class ImageTask(Task):
             return {}
         if board is not None:
             shown = torch.linspace(0, len(val.labels) - 1, min(PROJECTED, len(val.labels))).long()
-            names = [" ".join(self.source.classes[label].split()) for label in val.labels[shown].tolist()]
+            names = [" ".join(self._pair.classes[label].split()) for label in val.labels[shown].tolist()]
             board.add_embedding(val.features[shown].cpu(), names, tag="features")
         return {"knn_top1": knn_accuracy(train, val, temperature=self.encoder.knn_temperature)}
 

@@ -38,17 +38,7 @@ def _product(left, right):
 
 @triton.jit
 def attend_kernel(
-    queries,
-    keys,
-    log_sums,
-    means,
-    count,
-    key_count,
-    width,
-    own,
-    share,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    queries, keys, log_sums, means, count, key_count, width, own, share, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ):
     """One block of queries against one share of the keys, with a running maximum."""
     rows, part = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
@@ -72,17 +62,7 @@ def attend_kernel(
 
 @triton.jit
 def key_gradient_kernel(
-    queries,
-    keys,
-    log_sums,
-    upstream,
-    out,
-    count,
-    key_count,
-    width,
-    own,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    queries, keys, log_sums, upstream, out, count, key_count, width, own, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ):
     columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     key = _load_rows(keys, columns, key_count, width, WIDTH)
@@ -207,8 +187,9 @@ class Affinities:
     def column_sums(self, row_scales: Tensor) -> Tensor:
         return self._sums(row_scales, self._count, down=True)
 
-    def row_sums(self, column_scales: Tensor) -> Tensor:
-        return self._sums(column_scales, self._count, down=False)
+    def rebalance(self, column_scales: Tensor) -> tuple[Tensor, Tensor]:
+        row_scales = self._sums(column_scales, self._count, down=False).reciprocal_()
+        return row_scales, self.column_sums(row_scales)
 
     def codes(self, column_scales: Tensor, count: int) -> Tensor:
         out, sums = column_scales.new_empty(count, self._width), self._sums(column_scales, count, down=False)

@@ -39,11 +39,7 @@ def _reseed(centres: Tensor, sizes: Tensor, generator: torch.Generator | None) -
 @torch.no_grad()
 @full_precision
 def kmeans(
-    points: Tensor,
-    count: int,
-    iterations: int = 20,
-    generator: torch.Generator | None = None,
-    spherical: bool = False,
+    points: Tensor, count: int, iterations: int = 20, generator: torch.Generator | None = None, spherical: bool = False
 ) -> Clusters:
     """Lloyd's algorithm from `count` random points, on one rank's data. `generator` is a host generator.
 
@@ -55,18 +51,13 @@ def kmeans(
     centres = unit(centres) if spherical else centres
     for _ in range(iterations):
         labels, _ = _assign(points, centres)
-        sums, sizes = (
-            torch.zeros_like(centres).index_add_(0, labels, points),
-            labels.bincount(minlength=count),
-        )
+        sums, sizes = (torch.zeros_like(centres).index_add_(0, labels, points), labels.bincount(minlength=count))
         centres = torch.where(sizes[:, None] > 0, unit(sums) if spherical else sums / sizes[:, None], centres)
         if not spherical:
             _reseed(centres, sizes, generator)
     labels, best = _assign(points, centres)
     return Clusters(
-        centres,
-        labels,
-        (torch.linalg.vector_norm(points, dim=1).square() - 2 * best).sum(dtype=torch.float64),
+        centres, labels, (torch.linalg.vector_norm(points, dim=1).square() - 2 * best).sum(dtype=torch.float64)
     )
 
 

@@ -10,10 +10,7 @@ from torch import nn
 def momentum_update(target: nn.Module, online: nn.Module, momentum: float, buffers: bool = False) -> None:
     """target ← m·target + (1 − m)·online, in one multi-tensor call. `buffers` includes the batch-norm statistics."""
     moved, towards = (
-        [
-            *network.parameters(),
-            *(buffer for buffer in network.buffers() if buffers and buffer.is_floating_point()),
-        ]
+        [*network.parameters(), *(buffer for buffer in network.buffers() if buffers and buffer.is_floating_point())]
         for network in (target, online)
     )
     torch._foreach_lerp_(moved, towards, 1 - momentum)

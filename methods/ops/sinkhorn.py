@@ -33,7 +33,7 @@ def sinkhorn(scores: Tensor, epsilon: float = 0.05, iterations: int = 3, rows: i
         affinities = backend_for(scores).Affinities(scores, column_peaks, epsilon)
         sums = [all_sum_(affinities.column_sums((affinities.row_peaks / epsilon).exp()))]
         for _ in range(iterations - 1):
-            sums.append(all_sum_(affinities.column_sums(1 / affinities.row_sums(sums[-1].amin() / sums[-1]))))
+            sums.append(all_sum_(affinities.rebalance(sums[-1].amin() / sums[-1])[1]))
         return affinities, sums
 
     # The shifts are three passes over memory that cosines at a usual ε do not need. The sums, which all ranks
@@ -66,20 +66,24 @@ def balanced_labels(logits: Tensor, sharpness: float = 25.0, tolerance: float = 
     Float32 is enough, as scales that grow too far apart are folded into the matrix, which is then made again.
     """
     logits, (count, classes) = logits.contiguous(), logits.shape
-    log_sums = torch.cat([logits[rows].logsumexp(1) for rows in row_tiles(logits)])
-    offsets = torch.stack([(logits[rows] - log_sums[rows, None]).amax(0) for rows in row_tiles(logits)]).amax(0)
+    log_sums, offsets = logits.new_empty(count), logits.new_full((classes,), -torch.inf)
+    for rows in row_tiles(logits):  # results go into place: small pieces kept between tiles would fragment the heap
+        torch.logsumexp(logits[rows], 1, out=log_sums[rows])
+        torch.maximum(offsets, (logits[rows] - log_sums[rows, None]).amax(0), out=offsets)
     affinities = backend_for(logits).Affinities(logits, offsets, 1 / sharpness)
     row_scales = (sharpness * (affinities.row_peaks - log_sums)).exp()
-    converged = False
+    sums, converged = affinities.column_sums(row_scales), False
     for iteration in range(most):
-        scales = count / classes / affinities.column_sums(row_scales).clamp_min(1 / WIDEST_SCALES)
-        row_scales, earlier = 1 / affinities.row_sums(scales), row_scales
+        scales, earlier = count / classes / sums.clamp_min(1 / WIDEST_SCALES), row_scales
+        row_scales, sums = affinities.rebalance(scales)
         if iteration % CHECK_EVERY == 0 and (converged := _settled(earlier / row_scales, tolerance)):
             break
         if scales.amax() > WIDEST_SCALES * scales.amin():
             offsets, scales, affinities = offsets - scales.log() / sharpness, torch.ones_like(scales), None
             affinities = backend_for(logits).Affinities(logits, offsets, 1 / sharpness)
-            row_scales = 1 / affinities.row_sums(scales)
+            row_scales, sums = affinities.rebalance(scales)
     offsets = offsets - scales.log() / sharpness
-    labels = torch.cat([(logits[rows] - offsets).argmax(1) for rows in row_tiles(logits)])
+    labels = torch.empty_like(log_sums, dtype=torch.long)
+    for rows in row_tiles(logits):
+        torch.argmax(logits[rows] - offsets, 1, out=labels[rows])
     return Assignment(labels, offsets, iteration + 1, converged)

@@ -23,7 +23,7 @@ def _spans(count: int, step: int) -> Iterator[slice]:
 def row_tiles(matrix: Tensor, width: int | None = None) -> Iterator[slice]:
     """Runs of rows that fill a tile: a cache-sized one on the CPU, and one worth a launch on a GPU."""
     values = TILE_VALUES * (2 if matrix.device.type == "cpu" else 128)
-    return _spans(len(matrix), max(values // (width or matrix.shape[1]), 1))
+    return _spans(len(matrix), 2 ** max(values // (width or matrix.shape[1]), 1).bit_length() // 2)
 
 
 def products(rows: Tensor, others: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -70,45 +70,49 @@ def key_gradient(queries: Tensor, keys: Tensor, own: int | None, log_sums: Tenso
 
 
 class Affinities:
-    """exp((score − column's peak − row's peak) / ε), in which every row holds a 1. Stored once."""
+    """exp((score − column's peak − row's peak) / ε), stored once. Without `column_peaks`, nothing is shifted."""
 
     def __init__(self, scores: Tensor, column_peaks: Tensor | None, epsilon: float) -> None:
-        """Without `column_peaks`, nothing is shifted."""
-        self._values, sharpness = _empty_like(scores), LOG2_E / epsilon
-        if column_peaks is None:
-            torch.mul(scores, sharpness, out=self._values).exp2_()
-            self.row_peaks = scores.new_zeros(len(scores))
-        else:
-            peaks = torch.add(column_peaks * -sharpness, scores, alpha=sharpness, out=self._values).amax(
-                1, keepdim=True
-            )
-            self._values.sub_(peaks).exp2_()
-            self.row_peaks = peaks[:, 0] / sharpness
+        self._values, self._tiles, sharpness = _empty_like(scores), list(row_tiles(scores)), LOG2_E / epsilon
+        peaks = scores.new_zeros(len(scores), 1)
+        for rows in self._tiles:
+            if column_peaks is None:
+                torch.mul(scores[rows], sharpness, out=self._values[rows]).exp2_()
+            else:
+                tile = torch.add(column_peaks * -sharpness, scores[rows], alpha=sharpness, out=self._values[rows])
+                tile.sub_(torch.amax(tile, 1, True, out=peaks[rows])).exp2_()
+        self.row_peaks = peaks[:, 0] / sharpness
+
+    def _sweep(self) -> Iterator[tuple[slice, Tensor]]:
+        """Each pass runs back over the last, and so starts in the cache.
+
+        A tile comes as (threads, rows, columns): BLAS may run one matrix-vector product on one thread, but
+        spreads a batch of them.
+        """
+        self._tiles.reverse()
+        for rows in self._tiles:
+            yield rows, self._values[rows].unflatten(0, (math.gcd(rows.stop - rows.start, torch.get_num_threads()), -1))
 
     def column_sums(self, row_scales: Tensor) -> Tensor:
-        (shares, rest), (scales, rest_scales) = _in_shares(self._values), _in_shares(row_scales)
-        return torch.bmm(scales[:, None], shares).sum((0, 1)).addmv_(rest.T, rest_scales)
+        sums = [torch.bmm(row_scales[rows].view(len(tile), 1, -1), tile) for rows, tile in self._sweep()]
+        return torch.cat(sums).sum((0, 1))
 
-    def row_sums(self, column_scales: Tensor) -> Tensor:
-        shares, rest = _in_shares(self._values)
-        return torch.cat(
-            [torch.bmm(column_scales.expand(len(shares), 1, -1), shares.mT).view(-1), rest @ column_scales]
-        )
+    def rebalance(self, column_scales: Tensor) -> tuple[Tensor, Tensor]:
+        """The scales that make each row sum to 1, and the column sums under them, in one pass over memory."""
+        row_scales, sums = torch.empty_like(self.row_peaks), []
+        for rows, tile in self._sweep():
+            own = torch.bmm(
+                column_scales.expand(len(tile), 1, -1), tile.mT, out=row_scales[rows].view(len(tile), 1, -1)
+            )
+            sums.append(torch.bmm(own.reciprocal_(), tile))
+        return row_scales, torch.cat(sums).sum((0, 1))
 
     def codes(self, column_scales: Tensor, count: int) -> Tensor:
         """The first `count` rows, each scaled to sum to 1. This uses the affinities up."""
-        codes = self._values[:count].mul_(column_scales)
-        return codes.mul_(codes.sum(1, keepdim=True).reciprocal_())
-
-
-def _in_shares(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """(shares, rows, …), and the rows left over.
-
-    BLAS may run one matrix-vector product on one thread, but spreads a batch of them. Short sums also round less.
-    """
-    size = min(max(len(rows) // torch.get_num_threads(), 1), TILE_ROWS)
-    whole = len(rows) // size * size
-    return rows[:whole].unflatten(0, (-1, size)), rows[whole:]
+        for rows, tile in self._sweep():
+            if rows.start < count:
+                tile.mul_(column_scales).mul_(tile.sum(2, keepdim=True).reciprocal_())
+        return self._values[:count]
 
 
 def _empty_like(values: Tensor) -> Tensor:
@@ -120,14 +124,19 @@ def _empty_like(values: Tensor) -> Tensor:
 
 def swapped(scores: Tensor, codes: Tensor, temperature: float) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """The summed cross-entropies against the other views' codes, and a function to call once for the gradient."""
-    peaks, sharpness, all_codes = scores.amax(2, keepdim=True), LOG2_E / temperature, codes.sum(0)
-    powers = torch.add(peaks * -sharpness, scores, alpha=sharpness, out=_empty_like(scores)).exp2_()
-    sums = powers.sum(2, keepdim=True)
+    powers, (peaks, sums) = _empty_like(scores), scores.new_empty(2, *scores.shape[:2], 1)
+    all_codes, sharpness = codes.sum(0), LOG2_E / temperature
     terms = len(codes) - (torch.arange(len(scores), device=scores.device) < len(codes)).to(scores.dtype)[:, None, None]
-    # Every view against every code, less each global view against its own.
-    agreement = (
-        sum(view.flatten() @ all_codes.flatten() for view in scores) - scores[: len(codes)].flatten() @ codes.flatten()
-    )
+    agreement = scores.new_zeros(())
+    for rows in row_tiles(scores[0]):
+        for view, own in enumerate(scores[:, rows]):
+            shift = torch.amax(own, 1, True, out=peaks[view, rows]) * -sharpness
+            torch.sum(
+                torch.add(shift, own, alpha=sharpness, out=powers[view, rows]).exp2_(), 1, True, out=sums[view, rows]
+            )
+            agreement += own.flatten() @ all_codes[rows].flatten()
+            if view < len(codes):
+                agreement -= own.flatten() @ codes[view, rows].flatten()
 
     def gradient(scale: Tensor) -> Tensor:
         torch.addcmul(all_codes.mul_(-scale), powers, scale * terms / sums, out=powers)

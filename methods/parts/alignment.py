@@ -60,11 +60,7 @@ class AlignedHead(nn.Module):
         if positions == 1:
             raise UserError("LEWEL needs a feature map larger than 1×1. Use larger views, or a -cifar ResNet.")
         if config.maps == "uniform":
-            return (
-                self.whole(pooled),
-                features,
-                features.new_full((images, positions, config.width), 1 / positions),
-            )
+            return (self.whole(pooled), features, features.new_full((images, positions, config.width), 1 / positions))
         if config.maps == "grid":
             cells = grid_maps(
                 feature_map.shape[2], feature_map.shape[3], config.width // config.groups, features.device

@@ -23,7 +23,5 @@ class Decoder(nn.Module):
 
 def _block(inputs: int, outputs: int, side: int) -> nn.Module:
     return nn.Sequential(
-        nn.Conv2d(inputs, outputs, side, padding=side // 2, bias=False),
-        nn.BatchNorm2d(outputs),
-        nn.ReLU(True),
+        nn.Conv2d(inputs, outputs, side, padding=side // 2, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(True)
     )

@@ -35,10 +35,7 @@ class Augment:
         self._fused = backend == "fused" and device.type in ("cpu", "cuda")
         self._workers, self._buffers = workers or Workers(), Buffers()
         mean, std = (torch.tensor(values, device=device) for values in (statistics.mean, statistics.std))
-        self._normalise, self._identity = (
-            (1 / std, -mean / std),
-            (torch.ones_like(std), torch.zeros_like(std)),
-        )
+        self._normalise, self._identity = ((1 / std, -mean / std), (torch.ones_like(std), torch.zeros_like(std)))
         self._extras: list[nn.Module] = []
         if any(view.kornia for view in resolution.views):
             from .portable import extra_steps

@@ -57,11 +57,7 @@ def _saturate(red: Floats, green: Floats, blue: Floats, amount: Any) -> None:
     for i in range(len(red)):
         r, g, b = red[i], green[i], blue[i]
         grey = (f32(1) - amount) * (RED * r + GREEN * g + BLUE * b)
-        red[i], green[i], blue[i] = (
-            _clamp(amount * r + grey),
-            _clamp(amount * g + grey),
-            _clamp(amount * b + grey),
-        )
+        red[i], green[i], blue[i] = (_clamp(amount * r + grey), _clamp(amount * g + grey), _clamp(amount * b + grey))
 
 
 @kernel
@@ -176,14 +172,7 @@ def _announce(array: NDArray[Any], start: int, length: int) -> None:
 
 @kernel
 def _colour_view(
-    pixels: NDArray[Any],
-    row: Floats,
-    unit: Any,
-    planes: Floats,
-    scratch: Any,
-    gain: Floats,
-    bias: Floats,
-    out: Floats,
+    pixels: NDArray[Any], row: Floats, unit: Any, planes: Floats, scratch: Any, gain: Floats, bias: Floats, out: Floats
 ) -> None:
     area, (channels, size) = planes.shape[1], scratch[-1].shape
     strip, fold = max(STRIP_PIXELS // size, 1) * size, f32(1) if row[SOLARISE] else f32(3)
@@ -234,21 +223,8 @@ def colour_views(
     """Colour crops[first:last] into `out`. Both are (views, size, size, channels)."""
     (_, size, _, channels), taps = crops.shape, 2 * radius + 1
     planes, line = _aligned(channels, size * size), _aligned(channels, size)
-    scratch = (
-        np.arange(taps),
-        np.arange(taps),
-        np.empty(taps, f32),
-        np.empty((channels, size + taps), f32),
-        line,
-    )
+    scratch = (np.arange(taps), np.arange(taps), np.empty(taps, f32), np.empty((channels, size + taps), f32), line)
     for view in range(first, last):
         _colour_view(
-            crops[view].reshape(-1),
-            rows[view],
-            f32(1 / white),
-            planes,
-            scratch,
-            gain,
-            bias,
-            out[view].reshape(-1),
+            crops[view].reshape(-1), rows[view], f32(1 / white), planes, scratch, gain, bias, out[view].reshape(-1)
         )

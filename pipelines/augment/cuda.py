@@ -15,11 +15,7 @@ PIXELS_PER_PROGRAM = 1024
 # Kernels can read only constexpr globals.
 BRIGHTNESS, CONTRAST = tl.constexpr(colours.BRIGHTNESS), tl.constexpr(colours.CONTRAST)
 SATURATION, HUE = tl.constexpr(colours.SATURATION), tl.constexpr(colours.HUE)
-FLIP, SIGMA, SOLARISE = (
-    tl.constexpr(colours.FLIP),
-    tl.constexpr(colours.SIGMA),
-    tl.constexpr(colours.SOLARISE),
-)
+FLIP, SIGMA, SOLARISE = (tl.constexpr(colours.FLIP), tl.constexpr(colours.SIGMA), tl.constexpr(colours.SOLARISE))
 OPERATIONS, AMOUNTS = tl.constexpr(colours.OPERATIONS), tl.constexpr(colours.AMOUNTS)
 SLOTS, COLUMNS = tl.constexpr(colours.SLOTS), tl.constexpr(colours.COLUMNS)
 RED, GREEN, BLUE = (tl.constexpr(weight) for weight in colours.LUMA)
@@ -126,16 +122,7 @@ def shade_kernel(
 
 @triton.jit
 def blur_kernel(
-    source,
-    rows,
-    gain,
-    bias,
-    out,
-    size,
-    radius,
-    CHANNELS: tl.constexpr,
-    DOWN: tl.constexpr,
-    BLOCK: tl.constexpr,
+    source, rows, gain, bias, out, size, radius, CHANNELS: tl.constexpr, DOWN: tl.constexpr, BLOCK: tl.constexpr
 ):
     """One direction of the blur, with reflected borders. The pass down also finishes the view."""
     view = tl.program_id(0).to(tl.int64)
@@ -162,13 +149,7 @@ def blur_kernel(
 
 
 def colour_views(
-    crops: Tensor,
-    rows: Tensor,
-    white: int,
-    radius: int | None,
-    gain: Tensor,
-    bias: Tensor,
-    dtype: torch.dtype,
+    crops: Tensor, rows: Tensor, white: int, radius: int | None, gain: Tensor, bias: Tensor, dtype: torch.dtype
 ) -> Tensor:
     """Colour `crops` (views, size, size, channels). `radius` is None where the recipe never blurs."""
     views, size, _, channels = crops.shape

@@ -7,7 +7,6 @@ from typing import Literal
 
 import torch
 
-from ...errors import UserError
 from ..reader import Reader
 from ..survey import Survey
 from ..views import Resolution
@@ -39,10 +38,7 @@ def open_loader(
     scratch: Path | None = None,
 ) -> tuple[Loader, str]:
     """The loader, and a line that says which it is and why. FFCV converts other sources into `scratch`."""
-    if reader.source.sequential:
-        raise UserError(
-            f"Shards cannot be shuffled well. Convert them first: viewmill pack {reader.source.path} data.pack"
-        )
+    reader.source.require_random_access()
     arguments = reader, resolutions, device, settings
     if name == "dali":
         from .dali import DaliLoader

@@ -112,12 +112,7 @@ class FfcvLoader(NativeLoader):
             # Its workers are idle here, but its thread passes their number on to torch.
             threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
             self._loader = ffcv.Loader(
-                str(self._beton.path),
-                1,
-                threads,
-                os_cache=True,
-                pipelines=pipelines,
-                batches_ahead=settings.prefetch,
+                str(self._beton.path), 1, threads, os_cache=True, pipelines=pipelines, batches_ahead=settings.prefetch
             )
 
     def _copy_as_beton(self, scratch: Path | None) -> Beton:

@@ -31,10 +31,7 @@ class NativeLoader(Loader):
     def _fill(self, crops: Crops, files: Sequence[bytes] | None, first: int, stop: int) -> Crops:
         targets = [(each.span, pixels.numpy()) for each, pixels in zip(self.resolutions, crops.pixels, strict=True)]
         for place in range(first, stop):
-            work, data = (
-                partial(self._boxes_and_pixels, crops.plan.rules[place]),
-                files[place] if files else None,
-            )
+            work, data = (partial(self._boxes_and_pixels, crops.plan.rules[place]), files[place] if files else None)
             crops.ids[place], (boxes, pixels, factor) = self.reader.use(int(crops.plan.ids[place]), work, data)
             crops.boxes[place] = boxes
             started = time.perf_counter()

@@ -46,12 +46,7 @@ class StoreLoader(Loader):
 
 class ResidentLoader(StoreLoader):
     def __init__(
-        self,
-        reader: Reader,
-        resolutions: list[Resolution],
-        device: torch.device,
-        settings: Loading,
-        budget: float,
+        self, reader: Reader, resolutions: list[Resolution], device: torch.device, settings: Loading, budget: float
     ) -> None:
         super().__init__(reader, resolutions, device, settings)
         count = len(reader.source)

@@ -92,12 +92,7 @@ def resize_views(picture: NDArray[Any], boxes: NDArray[np.float32], out: NDArray
 
 @kernel
 def resize_stored(
-    store: NDArray[Any],
-    layout: NDArray[np.int64],
-    boxes: NDArray[np.float32],
-    out: NDArray[Any],
-    first: int,
-    stop: int,
+    store: NDArray[Any], layout: NDArray[np.int64], boxes: NDArray[np.float32], out: NDArray[Any], first: int, stop: int
 ) -> None:
     """The same for a range of images that lie in one flat store, each at its (offset, height, width)."""
     channels = out.shape[4]

@@ -24,16 +24,7 @@ def _tap_weight(position, centre, reach, limit):
 
 @triton.jit
 def resize_kernel(
-    store,
-    layout,
-    boxes,
-    out,
-    images,
-    views,
-    size,
-    CHANNELS: tl.constexpr,
-    BANDS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    store, layout, boxes, out, images, views, size, CHANNELS: tl.constexpr, BANDS: tl.constexpr, BLOCK: tl.constexpr
 ):
     crop = tl.program_id(0)
     image, view = crop % images, crop // images
@@ -65,14 +56,5 @@ def resize_stored(store: Tensor, layout: Tensor, boxes: Tensor, out: Tensor) -> 
     views, images, size, _, channels = out.shape
     grid = views * images, triton.cdiv(size * size, PIXELS_PER_PROGRAM)
     resize_kernel[grid](
-        store,
-        layout,
-        boxes,
-        out,
-        images,
-        views,
-        size,
-        channels,
-        triton.next_power_of_2(channels),
-        PIXELS_PER_PROGRAM,
+        store, layout, boxes, out, images, views, size, channels, triton.next_power_of_2(channels), PIXELS_PER_PROGRAM
     )

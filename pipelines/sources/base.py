@@ -12,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ...errors import UserError
 from ..pixels import BadImage
 from ..randomness import sample_ids
 from ..workers import Workers
@@ -72,6 +73,10 @@ class Source(ABC):
     @abstractmethod
     def sizes(self) -> NDArray[np.int64]:
         """Each file's length in bytes."""
+
+    def require_random_access(self) -> None:
+        if self.sequential:
+            raise UserError(f"Shards are only read in order. Convert them first: viewmill pack {self.path} data.pack")
 
     def fingerprint(self) -> str:
         """Changes with any name, label or file size, or a sample's content. Moving the data keeps it."""

@@ -2,7 +2,9 @@
 
 import csv
 import os
+from collections import Counter
 from pathlib import Path
+from unicodedata import normalize
 
 from ...errors import UserError
 from ..tables import DELIMITERS, Row, read_text, split_rows
@@ -32,11 +34,23 @@ def open_listing(path: Path, label_column: str | None = None) -> Files:
 
     labels = _find_labels(path, [heading.lower() for heading in header], rows, column, label_column)
     names = [_portable(cells[column]) for _, cells in rows]
-    return Files(path, path.parent, names, [None if labels is None else _cell(cells, labels) for _, cells in rows])
+    return Files(
+        path,
+        path.parent,
+        names,
+        [None] * len(rows) if labels is None else _one_spelling([_cell(cells, labels) for _, cells in rows]),
+    )
 
 
 def _cell(cells: list[str], column: int) -> str:
     return cells[column] if column < len(cells) else ""
+
+
+def _one_spelling(labels: list[str]) -> list[str]:
+    """`Cat` and `cat` are one class, under its commonest spelling. Single letters keep their case."""
+    keys = {label: normalize("NFKC", label).casefold() if len(label) > 1 else label for label in set(labels)}
+    spellings = {keys[label]: label for label, _ in reversed(Counter(labels).most_common())}
+    return [spellings[keys[label]] for label in labels]
 
 
 def _portable(name: str) -> str:

@@ -110,10 +110,7 @@ class PackLayout:
         index = np.zeros(len(records), INDEX)
         for column in ("offset", "size", "crc"):
             index[column] = records[column]
-        index["label"], index["name_end"] = (
-            source.labels[records["image"]],
-            np.cumsum([len(name) for name in names]),
-        )
+        index["label"], index["name_end"] = (source.labels[records["image"]], np.cumsum([len(name) for name in names]))
         tail = [index.tobytes(), b"".join(names), json.dumps({"classes": source.classes}).encode()]
         start = file.tell()
         file.writelines(tail)
