@@ -89,18 +89,11 @@ class Jpeg(Picture):
         """Upright and not cut short, so that any library's decoder gives the same picture."""
         return self.orientation == 1 and self.data.endswith(b"\xff\xd9")
 
-    def scaled(self, reduction: float) -> tuple[int, int, int]:
-        """The factor that decoding can shrink by, and the stored height and width that it gives."""
-        factor = 8 if reduction >= 8 else 4 if reduction >= 4 else 2 if reduction >= 2 else 1
-        height, width = self._stored_size
-        if min(height, width) < 8 * factor:
-            factor = 1  # the library picks the scale from the size asked for, which is ambiguous down here
-        return factor, -(-height // factor), -(-width // factor)
-
     def _stored_pixels(self, wanted: PixelFormat | None, reduction: float) -> tuple[Pixels, int]:
-        factor, height, width = self.scaled(reduction)
-        if factor == 1:
-            height = width = 0
+        factor = 8 if reduction >= 8 else 4 if reduction >= 4 else 2 if reduction >= 2 else 1
+        if min(self._stored_size) < 8 * factor:
+            factor = 1  # the library picks the scale from the size asked for, which is ambiguous down here
+        height, width = (-(-side // factor) if factor > 1 else 0 for side in self._stored_size)
         space = "GRAY" if (wanted or self).channels == 1 else "RGB"
         try:
             return simplejpeg.decode_jpeg(self.data, space, min_height=height, min_width=width), factor

@@ -41,7 +41,7 @@ class PixelFormat:
             raise BadImage(f"it has {channels} channels where the data set has {self.channels}")
         if pixels.itemsize * 8 > self.bits:
             # Scaling by the bits in use keeps 12-bit data from turning black.
-            white = 2 ** max(int(pixels.max()).bit_length(), 8) - 1
+            white = 2 ** max(int(pixels.max()).bit_length(), 1) - 1
             pixels = (pixels * np.float32(255 / white) + 0.5).astype(np.uint8)
         elif pixels.itemsize * 8 < self.bits:
             pixels = pixels * np.uint16(257)

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
 from types import TracebackType
 from typing import Self
@@ -14,7 +15,9 @@ LOG_SECONDS = 10
 
 def say(message: str) -> None:
     """One line for the user. Control characters, which file names can hold, are shown as escapes."""
-    print("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message), file=sys.stderr, flush=True)
+    line = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message)
+    with suppress(OSError):  # a dead launcher or a full disk must not keep a run from saving
+        print(line, file=sys.stderr, flush=True)
 
 
 class Progress:

@@ -161,7 +161,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def launch(script, *words, ranks=2, port=None, launcher=(), environment=None):
+def launch(script, *words, ranks=2, port=None, launcher=()):
     """Start CPU ranks through Accelerate, as the docs say. Standard error joins standard output."""
     network = (
         ["--multi_gpu", "--main_process_ip", "127.0.0.1", "--main_process_port", port or free_port()]
@@ -179,11 +179,7 @@ def launch(script, *words, ranks=2, port=None, launcher=(), environment=None):
         script,
         *words,
     ]
-    variables = (
-        os.environ
-        | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-        | ({"ACCELERATE_USE_CPU": "true"} if environment is None else environment)
-    )
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "ACCELERATE_USE_CPU": "true"}
     return subprocess.Popen(
         map(str, command), env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )

@@ -26,6 +26,7 @@ from support import (
     write_classes,
 )
 from viewmill.errors import UserError
+from viewmill.pipelines.decode import Picture
 from viewmill.pipelines.packing import Conversion, pack
 from viewmill.pipelines.pixels import PixelFormat
 from viewmill.pipelines.plan import Order
@@ -105,12 +106,12 @@ def test_a_checkerboard_shrinks_to_flat_grey(tmp_path, loader):
 
 
 @pytest.mark.parametrize("loader", ["native", "ffcv"])
-def test_large_jpegs_decode_at_reduced_scale_to_nearly_the_same_crops(tmp_path, loader):
+def test_large_jpegs_decode_at_reduced_scale_to_nearly_the_same_crops(tmp_path, monkeypatch, loader):
     for number in range(4):
         picture(number, 1203, 1605).save(tmp_path / f"{number}.jpg", quality=95)
     feed = open_feed(tmp_path, [View(size=32, count=2)], loader, scratch=tmp_path / ".scratch")
-    factors, decode = [], feed.loader.decode
-    feed.loader.decode = lambda *given: (factors.append((result := decode(*given))[1]), result)[1]
+    factors, decode = [], Picture.decode
+    monkeypatch.setattr(Picture, "decode", lambda *given: (factors.append((result := decode(*given))[1]), result)[1])
     assert gaps_from_pillow(feed, first_crops(feed)).max() < 1
     assert factors == [8] * 4
 

@@ -3,7 +3,10 @@
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import time
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -134,11 +137,16 @@ def test_a_dead_rank_ends_two_machines_and_the_same_commands_resume(folder, tmp_
 def test_workers_hold_the_folder_and_end_with_a_killed_launcher(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("viewmill.engine.run_folder.LOCK_WAIT_SECONDS", 0.1)
     process = launch(TRAIN, *command(folder, tmp_path, steps=10**6), ranks=1)
-    workers_once_training(process, tmp_path)
+    (worker,) = workers_once_training(process, tmp_path)
     assert "in use by another run" in refusal("train", *command(folder, tmp_path, steps=10**6))
     process.kill()
-    assert "Stopped and saved" in finish(process, succeeds=False)
-    assert saved_steps(tmp_path)
+    finish(process, succeeds=False)
+    deadline = time.monotonic() + 60
+    with suppress(psutil.NoSuchProcess):
+        while worker.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+    assert int(saved_steps(tmp_path)[-1].stem[5:]) == metrics(tmp_path)[-1]["step"]
 
 
 def test_sigkill_while_saving_leaves_a_run_that_resumes_exactly(folder, tmp_path):
@@ -157,7 +165,7 @@ def test_sigkill_while_saving_leaves_a_run_that_resumes_exactly(folder, tmp_path
 
 
 def test_unsynchronised_copies_are_refused(folder, tmp_path):
-    assert "they are not connected" in finish(
-        launch(TRAIN, *command(folder, tmp_path / "run"), environment={}), succeeds=False
-    )
+    words = map(str, [sys.executable, TRAIN, *command(folder, tmp_path / "run")])
+    done = subprocess.run(words, env=os.environ | {"WORLD_SIZE": "2", "RANK": "1"}, capture_output=True, text=True)
+    assert done.returncode == 1 and "they are not connected" in done.stderr and "Traceback" not in done.stderr
     assert not (tmp_path / "run").exists()

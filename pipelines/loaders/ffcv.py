@@ -1,6 +1,7 @@
-"""The FFCV loader. FFCV maps the file, runs ahead and decodes; a custom operation cuts the plan's views.
+"""The FFCV loader. FFCV maps the file and runs ahead; a custom operation decodes and cuts the plan's views.
 
 Its own crop decoders ignore the seed, decode once per view, and size every buffer for the largest image.
+Its JPEG routine always takes the inexact DCT, which is over a grey level off on average.
 """
 
 import threading
@@ -19,9 +20,8 @@ import torch
 from filelock import FileLock
 
 from ...errors import UserError, import_extra
-from ..decode import Jpeg, Picture, raw_header
+from ..decode import raw_header
 from ..pack_writer import Record, write_records
-from ..pixels import RGB, Pixels
 from ..plan import StepPlan
 from ..progress import say
 from ..reader import Reader
@@ -44,7 +44,6 @@ def _keeping_torch_threads() -> Iterator[None]:
 
 with _keeping_torch_threads():
     ffcv = import_extra("ffcv", "make ffcv (in a checkout of viewmill)")
-    from ffcv.libffcv import imdecode
     from ffcv.loader.epoch_iterator import EpochIterator
     from ffcv.pipeline import PipelineSpec
     from ffcv.pipeline.operation import Operation
@@ -166,11 +165,3 @@ class FfcvLoader(NativeLoader):
                 data = b""  # the reader goes to the source, which knows the fault or the pixel format
             files.append(raw_header(height, width) + data if data and mode == RAW_MODE else data)
         return finished(self.start(plan, files))
-
-    def decode(self, picture: Picture, reduction: float) -> tuple[Pixels, int]:
-        if self.reader.format == RGB and isinstance(picture, Jpeg) and picture.is_plain:
-            factor, height, width = picture.scaled(reduction)
-            pixels, size = np.empty((height, width, 3), np.uint8), picture.shape[:2]
-            if imdecode(np.frombuffer(picture.data, np.uint8), pixels, *size, *size, 0, 0, 1, factor) == 0:
-                return pixels, factor
-        return super().decode(picture, reduction)

@@ -25,9 +25,6 @@ class NativeLoader(Loader):
     def start(self, plan: StepPlan, files: Sequence[bytes] | None = None) -> list[Future[Crops]]:
         return self.workers.start(partial(self._fill, self.blank(plan), files), len(plan.ids))
 
-    def decode(self, picture: Picture, reduction: float) -> tuple[Pixels, int]:
-        return picture.decode(self.reader.format, reduction)
-
     def _fill(self, crops: Crops, files: Sequence[bytes] | None, first: int, stop: int) -> Crops:
         targets = [(each.span, pixels.numpy()) for each, pixels in zip(self.resolutions, crops.pixels, strict=True)]
         for place in range(first, stop):
@@ -45,7 +42,7 @@ class NativeLoader(Loader):
     ) -> tuple[NDArray[np.float32], Pixels, int]:
         started = time.perf_counter()
         boxes = crop_boxes(rules, picture.height, picture.width)
-        pixels, factor = self.decode(picture, self.reduction(boxes))
+        pixels, factor = picture.decode(self.reader.format, self.reduction(boxes))
         self.reader.seconds["decode"] += time.perf_counter() - started
         return boxes, pixels, factor
 
