@@ -1,4 +1,4 @@
-base: [parts/tiny, parts/one-view]
+base: parts/tiny-one-view
 front: lightness
 epochs: 5
 method: {name: colourisation, hidden: 64, stages: 1}

@@ -1,3 +1,3 @@
-base: [parts/tiny, parts/one-view]
+base: parts/tiny-one-view
 epochs: 12
 method: {name: deepcluster, clusters: 100, components: 64, iterations: 10}

@@ -1,4 +1,4 @@
-base: [parts/tiny, parts/one-view]
+base: parts/tiny-one-view
 batch_size: 128
 epochs: 3
 method: {name: rotation}

@@ -1,6 +1,6 @@
 # The demo. Digits must not be mirrored, and have no colour to jitter.
 base: simclr-tiny
-epochs: 45
+epochs: 64
 method: {temperature: 0.3}
 views:
   both:

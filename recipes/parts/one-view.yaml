@@ -1,2 +1,0 @@
-views:
-  both: {count: 1}
