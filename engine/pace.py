@@ -38,7 +38,7 @@ class Pace:
         elapsed = time.perf_counter() - self._started
         stages = {name: seconds - self._stages_before.get(name, 0) for name, seconds in dict(self._stages).items()}
         # Augmentation runs in the step's own thread; the other stages run ahead, and cost only the rest of the wait.
-        shares = Counter({"model": elapsed - self._waited, "augment": min(stages.pop("augment", 0), self._waited)})
+        shares = {"model": elapsed - self._waited, "augment": min(stages.pop("augment", 0), self._waited)}
         for stage, seconds in stages.items():
             shares[stage] = (self._waited - shares["augment"]) * seconds / (sum(stages.values()) or 1)
         self.totals.update(shares)

@@ -39,7 +39,7 @@ def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The reverse of `nested`."""
-    result = {}
+    result: dict[str, Any] = {}
     for key, value in settings.items():
         result |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
     return result

@@ -46,7 +46,7 @@ def add_weighted(_: Any, total: Any, weight: Any, array: Any, position: Any) -> 
     """total + weight × array[position : position + n], for float32 or unsigned integers."""
 
     def build(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        values = builder.load(_pointer(context, builder, array, *arguments[2:], total.count), align=1)
+        values = builder.load(_pointer(context, builder, array, arguments[2], arguments[3], total.count), align=1)
         if array.dtype != types.float32:
             values = builder.uitofp(values, total.vector)
         first = builder.insert_element(ir.Constant(total.vector, None), arguments[1], cgutils.int32_t(0))
@@ -60,7 +60,9 @@ def add_weighted(_: Any, total: Any, weight: Any, array: Any, position: Any) -> 
 @intrinsic
 def store(_: Any, array: Any, position: Any, values: Any) -> Any:
     def build(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        builder.store(arguments[2], _pointer(context, builder, array, *arguments[:2], values.count), align=1)
+        builder.store(
+            arguments[2], _pointer(context, builder, array, arguments[0], arguments[1], values.count), align=1
+        )
 
     return types.void(array, types.intp, values), build
 
@@ -70,7 +72,7 @@ def prefetch(_: Any, array: Any, position: Any) -> Any:
     """Ask for the cache line at `position`. Past the array's end it does nothing."""
 
     def build(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        address = builder.bitcast(_pointer(context, builder, array, *arguments, 1), cgutils.voidptr_t)
+        address = builder.bitcast(_pointer(context, builder, array, arguments[0], arguments[1], 1), cgutils.voidptr_t)
         signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
         function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
         builder.call(function, [address, *map(cgutils.int32_t, (1, 3, 1))])  # for writing, keep it near, data

@@ -30,7 +30,7 @@ class Jitter(Settings):
     brightness: NonNegativeFloat = 0.4
     contrast: NonNegativeFloat = 0.4
     saturation: NonNegativeFloat = 0.4
-    hue: float = Field(0.1, ge=0, le=0.5)
+    hue: float = Field(default=0.1, ge=0, le=0.5)
 
 
 class Blur(Settings):

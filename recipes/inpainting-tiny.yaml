@@ -1,5 +1,5 @@
-base: parts/tiny
-epochs: 8
-method: {name: inpainting, rim: 1, bottleneck: 128, hidden: 32, stages: 2}
+base: parts/tiny-one-view
+epochs: 5
+method: {name: inpainting, rim: 1, context: 1, bottleneck: 256, hidden: 32, stages: 2}
 views:
-  both: {count: 1, area: [0.6, 1.0], grey: 0.3}
+  both: {area: [0.7, 1.0], jitter: {p: 0}, grey: 0}
