@@ -34,6 +34,7 @@ class NovelCategories(Method):
         temperature: PositiveFloat = 0.1  # T
         threshold: PositiveFloat = 2.0  # θ·(m − 1)
         pair_weight: NonNegativeFloat = 1.0
+        pair_from: Share = 0.0  # of the run; until then, features are too poor to say which images are alike
         pseudo_weight: NonNegativeFloat = 0.05
         rotation_weight: NonNegativeFloat = 1.0
         consistency_weight: NonNegativeFloat = 5.0
@@ -92,7 +93,11 @@ class NovelCategories(Method):
             errors, new
         )
         consistency = F.mse_loss(*clusters.unbind(1)) + F.mse_loss(*logits.softmax(2).unbind(1))
-        loss = config.pair_weight * pairwise + mixed + config.consistency_weight * self.ramp(0) * consistency
+        loss = (
+            config.pair_weight * (self.progress >= config.pair_from) * pairwise
+            + mixed
+            + config.consistency_weight * self.ramp(0) * consistency
+        )
         return loss, masked_mean(alike.to(loss.dtype), pairs)
 
     def clusters(self, final: bool) -> Tensor | None:

@@ -84,7 +84,9 @@ def _find_labels(path: Path, header: list[str], rows: list[Row], paths: int, cho
     named = [column for column, heading in enumerate(header) if heading in LABEL_HEADINGS and column != paths]
     filled = {column for _, cells in rows for column, cell in enumerate(cells) if cell} - {paths}
     # A column that never repeats a value numbers the rows; it is no label.
-    repeating = [column for column in sorted(filled) if len({_cell(cells, column) for _, cells in rows}) < len(rows)]
+    repeating = [
+        column for column in sorted(filled) if len({_cell(cells, column).casefold() for _, cells in rows}) < len(rows)
+    ]
     candidates = named or repeating
     if len(candidates) > 1:
         raise UserError(
