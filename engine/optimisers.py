@@ -47,7 +47,8 @@ class Continuing(Settings):
     """How a run that starts from `weights` protects them."""
 
     head_steps: NonNegativeInt | None = None  # in which only new heads learn; default: a fifth of the run, up to 1,000
-    backbone_share: Share = 0.03  # of the learning rate
+    backbone_share: Share = 0.01  # of the learning rate
+    clip_norm: PositiveFloat = 1.0  # of the backbone's gradient; a new head can send it a huge one
     keep_statistics: bool = True  # of the backbone's batch norm
 
 

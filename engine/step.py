@@ -1,5 +1,6 @@
 """One optimisation step. It never makes the host wait for the device."""
 
+import math
 from contextlib import nullcontext
 from typing import Any
 
@@ -54,11 +55,11 @@ class Stepper:
                 layer.compile_passes()
 
         self.method, self._settings, self._accelerator = method, config.optimiser, accelerator
-        continuing = config.continuing if method.backbone.pretrained else None
+        self._continuing = continuing = config.continuing if method.backbone.pretrained else None
         self.optimiser = build_optimiser(method, config.optimiser, continuing.backbone_share if continuing else 1.0)
         self._head_steps = 0
         if continuing:
-            usual = min(method.setup.steps // 5, LONGEST_HEAD_WARMUP)
+            usual = min(math.ceil(method.setup.steps / 5), LONGEST_HEAD_WARMUP)
             self._head_steps = usual if continuing.head_steps is None else continuing.head_steps
         self._model = accelerator.prepare_model(method) if accelerator else method
         self._scaler = accelerator.scaler if accelerator else None
@@ -98,6 +99,8 @@ class Stepper:
         skip = (~norm.isfinite()).float()
         if self._settings.clip_norm:
             nn.utils.clip_grads_with_norm_(self._parameters, self._settings.clip_norm, norm)
+        if self._continuing:
+            nn.utils.clip_grad_norm_(self.method.backbone.parameters(), self._continuing.clip_norm)
         self.optimiser.found_inf = skip  # type: ignore[attr-defined]
         self.optimiser.step()
         if self._scaler:

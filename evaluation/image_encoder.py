@@ -168,6 +168,7 @@ def _from_timm(config: dict[str, Any], weights: Path, wanted: Preprocessing | No
 def _from_transformers(repository: str, card: dict[str, Any]) -> ImageEncoder:
     transformers = import_extra("transformers", "pip install transformers")
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     net, report = transformers.AutoModel.from_pretrained(
         repository, use_safetensors=True, output_loading_info=True, dtype=torch.float32
     )

@@ -19,14 +19,13 @@ from .parts.decoder import Decoder
 
 RIM_WEIGHT = 10.0
 NOISE_RESOLUTION, HIDDEN_SHARE = 0.06, 0.25
-DECODER_SIDE = 4
+CONTEXT_SIDE = 4
 
 
 class Inpainting(Method):
     class Config(MethodConfig):
         mask: Literal["centre", "random"] = "centre"  # with random blobs, the whole image is predicted
         rim: NonNegativeInt = 4  # pixels of the centre patch that stay visible
-        context: PositiveInt = 4  # the side that the last map is pooled to; 1 makes the pooled features carry it all
         bottleneck: PositiveInt = 4000
         hidden: PositiveInt = 512
         stages: PositiveInt = 4  # of the decoder
@@ -36,20 +35,20 @@ class Inpainting(Method):
 
     def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
         super().__init__(config, backbone, setup)
-        channels, cells = setup.data.format.channels, DECODER_SIDE**2
+        channels, cells = setup.data.format.channels, CONTEXT_SIDE**2
         # Fully connected, so that every part of the context can reach every part of the hole.
         self.context = nn.Sequential(
             *(
-                nn.AdaptiveAvgPool2d(config.context),
+                nn.AdaptiveAvgPool2d(CONTEXT_SIDE),
                 nn.Flatten(),
-                nn.Linear(config.context**2 * backbone.width, config.bottleneck, False),
+                nn.Linear(cells * backbone.width, config.bottleneck, False),
             ),
             *(
                 nn.BatchNorm1d(config.bottleneck),
                 nn.LeakyReLU(0.2),
                 nn.Linear(config.bottleneck, cells * config.hidden),
             ),
-            nn.Unflatten(1, (config.hidden, DECODER_SIDE, DECODER_SIDE)),
+            nn.Unflatten(1, (config.hidden, CONTEXT_SIDE, CONTEXT_SIDE)),
         )
         self.decoder = Decoder(config.hidden, config.hidden, channels, config.stages)
         self.critic = _critic(channels) if config.adversarial else None

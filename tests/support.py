@@ -49,7 +49,7 @@ _FITTED = {
 _VARIANTS = {
     "moco-v2 symmetric": {"symmetric": True, "queue": 7},
     "lewel-b averaged norm": {"averaged_norm": True},
-    "inpainting adversarial": {"adversarial": 0.01, "mask": "random"},
+    "inpainting adversarial": {"adversarial": 0.01, "mask": "centre"},
 }
 METHODS = {
     name.removesuffix("-tiny"): _FITTED.get(name.removesuffix("-tiny"), {})

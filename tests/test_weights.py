@@ -166,3 +166,13 @@ def test_a_transformers_model_trains_and_goes_back(folder, tmp_path, capsys):
         transformers.AutoModel.from_pretrained(tmp_path / "export")(IMAGES).pooler_output,
         api.load_backbone(run)(IMAGES),
     )
+
+
+def test_a_recipes_large_rate_cannot_wreck_pretrained_weights(folder, tmp_path):
+    source = train("simclr", folder, tmp_path / "source", steps=1, backbone="test_vit")
+    settings = {"optimiser.name": "sgd", "optimiser.lr": 4.0, "optimiser.weight_decay": 0, "method.temperature": 0.01}
+    run = train("simclr", folder, tmp_path / "run", steps=3, weights=str(source), **settings)
+    before, after = (
+        torch.nn.utils.parameters_to_vector(api.load_backbone(each).parameters()) for each in (source, run)
+    )
+    assert 0 < (after - before).norm() < 0.03
