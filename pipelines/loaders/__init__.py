@@ -59,6 +59,6 @@ def open_loader(
         with suppress(DoesNotFit):
             why = f"the set is about {size / 2**20:,.0f} MiB decoded, so it is decoded once and held on the device"
             return ResidentLoader(*arguments, budget), f"native, resident: {why}"
-    measured = "on the CPU it measured twice as fast as dali, and level with ffcv without needing a .beton copy"
+    measured = "on the CPU it measured twice as fast as dali, and a little faster than ffcv"
     unmeasured = "; no loader has been measured on a GPU" if device.type == "cuda" else ""
     return NativeLoader(*arguments), f"native, threaded: {'as asked' if name == 'native' else measured + unmeasured}"
