@@ -289,7 +289,7 @@ def test_colourisation_sees_only_lightness_and_targets_the_right_bins():
 
 @pytest.mark.parametrize("mask", ["centre", "random"])
 def test_inpainting_cannot_see_what_it_hides(mask):
-    stepper, batch = stepper_and_batch("inpainting", **{"method.mask": mask})
+    stepper, batch = stepper_and_batch("inpainting", **{"method.mask": mask, "method.rim": 1})
     hidden, _, patch = stepper.method.masks(batch)
     views = batch.stacks[0]
     assert 0.19 <= hidden.float().mean() <= 0.3
@@ -342,7 +342,8 @@ def test_barlow_twins_and_vicreg_match_lightly():
 def test_dino_matches_lightly_as_its_centre_moves():
     from lightly.loss import DINOLoss
 
-    method, peer = (stepper_and_batch("dino", **{"method.prototypes": 20})[0].method, DINOLoss(20, teacher_temp=0.04))
+    settings = {"method.prototypes": 20, "method.temperature": 0.1, "method.teacher_temperature": [0.04, 0.04]}
+    method, peer = stepper_and_batch("dino", **settings)[0].method, DINOLoss(20, teacher_temp=0.04)
     for _ in range(3):
         student, teacher = torch.randn(5, 6, 20, requires_grad=True), 0.1 * torch.randn(2, 6, 20)
         ours, theirs = method.loss(student, teacher), peer(list(teacher), list(student))
