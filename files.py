@@ -17,7 +17,10 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
+            partial.touch()
+            usual = partial.stat().st_mode  # safetensors would leave the file readable by its owner alone
             yield partial
+            partial.chmod(usual)
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
             partial.replace(path)

@@ -68,6 +68,7 @@ def test_a_run_learns_and_fills_its_folder(folder, tmp_path, capsys):
         "images"
     ] == ["views"]
     assert (tmp_path / "projector_config.pbtxt").exists()
+    assert (tmp_path / "backbone.safetensors").stat().st_mode == (tmp_path / ".lock").stat().st_mode
 
 
 def test_the_progress_line_and_a_flat_folder(folder, tmp_path, capsys):
