@@ -10,6 +10,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from ..errors import UserError
+from ..evaluation.encoder import saved_steps
 from ..files import PARTIAL_SUFFIX
 from ..pipelines.progress import say
 from ..settings import Settings
@@ -20,11 +21,6 @@ class Saving(Settings):
     minutes: PositiveFloat = 10.0
     steps: PositiveInt | None = None  # also at multiples of this step
     keep: PositiveInt = 2
-
-
-def saved_steps(run: Path) -> list[Path]:
-    """Oldest first."""
-    return sorted(run.glob("checkpoints/step-*.safetensors"))
 
 
 def read_latest(run: Path) -> tuple[dict[str, Tensor], dict[str, Any]] | None:

@@ -10,7 +10,7 @@ from ..errors import UserError
 from ..evaluation import figures, report
 from ..evaluation.encoder import default_device
 from ..evaluation.features import LabelledPair, untrained_baseline
-from ..evaluation.image_encoder import is_public_name, load_image_encoder
+from ..evaluation.image_encoder import load_image_encoder, starting_weights
 from ..evaluation.pictures import view_sheet
 from ..pipelines.feed import ImageFeed
 from ..pipelines.loaders import Loading
@@ -80,9 +80,9 @@ def _image_sections(run: Path, record: dict[str, Any], data: Path | None, val: P
     if len(source.classes) > 1:
         val = val or (as_launched(settings["val"]) if settings["val"] else None)
         encoders = {"random weights": untrained_baseline(encoder, source, device)}
-        if start := settings["weights"] or (settings["backbone"] if is_public_name(settings["backbone"]) else None):
-            start = as_launched(start) if as_launched(start).exists() else start
-            encoders["source weights"] = load_image_encoder(start, encoder.preprocessing, settings["backbone"])
+        if start := starting_weights(settings["weights"], settings["backbone"]):
+            where = as_launched(start) if as_launched(start).exists() else start
+            encoders["source weights"] = load_image_encoder(where, encoder.preprocessing, settings["backbone"])
         sections["compared"] = report.side_by_side(
             encoders | {"trained": encoder}, LabelledPair(source, open_source(val) if val else None), device
         )

@@ -12,10 +12,9 @@ from typing import Any, Self
 import yaml
 
 from ..errors import UserError
-from ..evaluation.encoder import WEIGHTS_FILE
+from ..evaluation.encoder import WEIGHTS_FILE, saved_steps
 from ..files import write_text
 from ..pipelines.progress import say
-from .checkpoints import saved_steps
 from .recipes import flattened
 
 # Settings that leave the plan and the optimisation alone, so that they may change when a run resumes.

@@ -47,10 +47,10 @@ class Stepper:
         if ranks() > 1 and method.shares_batch_norm:
             synchronise_batch_norms(method, device)
         method.to(device, torch.float64 if config.precision == "fp64" else None).train()
+        compiled = device.type == "cuda" and config.chunks == 1 if config.compile is None else config.compile
         for layer in method.modules():
             if isinstance(layer, nn.Conv2d):
                 layer.to(memory_format=torch.channels_last)
-            compiled = device.type == "cuda" and config.chunks == 1 if config.compile is None else config.compile
             if isinstance(layer, Backbone) and compiled:
                 layer.compile_passes()
 

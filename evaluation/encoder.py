@@ -28,10 +28,15 @@ class Encoder(ABC):
         write_tensors(path, self.backbone.net.state_dict(), {"encoder": self.description()})
 
 
+def saved_steps(run: Path) -> list[Path]:
+    """A run's checkpoints, oldest first."""
+    return sorted(run.glob("checkpoints/step-*.safetensors"))
+
+
 def read_weights(where: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """A backbone's weights and description, from a file, a finished run, or a running one's latest checkpoint."""
     if where.is_dir():
-        candidates = [*sorted(where.glob("checkpoints/step-*.safetensors")), *where.glob(WEIGHTS_FILE)]
+        candidates = [*saved_steps(where), *where.glob(WEIGHTS_FILE)]
         if not candidates:
             raise UserError(f"{where} holds no {WEIGHTS_FILE} and no checkpoint.")
         where = candidates[-1]

@@ -13,7 +13,7 @@ from ..errors import UserError
 from ..models.backbone import average_pool
 from ..pipelines.feed import ImageFeed
 from ..pipelines.progress import Progress
-from ..pipelines.randomness import sample_ids
+from ..pipelines.randomness import held_out_mask, sample_ids
 from ..pipelines.sources import UNLABELLED, Source
 from .encoder import evaluating
 from .image_encoder import ImageEncoder
@@ -124,7 +124,7 @@ class LabelledPair:
             np.flatnonzero(self.val_labels != UNLABELLED),
         )
         if val is None:
-            held_out = np.random.default_rng(0).permutation(len(self.train_ids)) < HELD_OUT_SHARE * len(self.train_ids)
+            held_out = held_out_mask(len(self.train_ids), HELD_OUT_SHARE)
             self.train_ids, self.val_ids = self.train_ids[~held_out], self.train_ids[held_out]
 
     def embed(

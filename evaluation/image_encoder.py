@@ -76,6 +76,11 @@ def is_public_name(name: str) -> bool:
     return bool(re.fullmatch(r"[\w-]+/[\w.-]+|\w+\.[\w-]+", name)) and not name.endswith(".safetensors")
 
 
+def starting_weights(weights: str | None, backbone: str) -> str | None:
+    """What a run starts from. A public model given as the backbone brings its weights."""
+    return weights or (backbone if is_public_name(backbone) else None)
+
+
 def load_image_encoder(
     where: str | Path, wanted: Preprocessing | None = None, backbone: str = "", network: nn.Module | None = None
 ) -> ImageEncoder:

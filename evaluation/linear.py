@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..pipelines.randomness import held_out_mask
 from .encoder import evaluating
 from .features import Labelled, LabelledPair, embed, feature_function
 from .image_encoder import ImageEncoder
@@ -63,7 +64,7 @@ class Probes(nn.Module):
 
 
 def _held_out(count: int) -> Tensor:
-    return torch.from_numpy(np.random.default_rng(0).permutation(count) < HELD_OUT_SHARE * count)
+    return torch.from_numpy(held_out_mask(count, HELD_OUT_SHARE))
 
 
 def _choose(probes: Probes, held_out: Labelled) -> int:

@@ -39,6 +39,11 @@ def derived_seed(purpose: Purpose, *coordinates: int) -> int:
     return int(hashed(purpose, *coordinates)[0] >> 1)
 
 
+def held_out_mask(size: int, share: float) -> NDArray[np.bool_]:
+    """True for that share of the samples, and the same on every call."""
+    return np.random.default_rng(0).permutation(size) < share * size
+
+
 def sample_ids(size: int, count: int) -> list[int]:
     """Up to `count` ids spread over a data set, rising, and the same on every call."""
     generator = np.random.default_rng(derived_seed(Purpose.SAMPLE))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UserError
-from .decode import Jpeg, open_picture
+from .decode import open_picture
 from .pixels import BadImage, PixelFormat
 from .progress import Progress
 from .randomness import sample_ids
@@ -23,7 +23,6 @@ THUMBNAIL = 128  # statistics are taken from about this many pixels a side
 class Survey:
     format: PixelFormat
     mean_pixels: float
-    jpeg_share: float
 
 
 @dataclass(frozen=True)
@@ -34,9 +33,9 @@ class Statistics:
     std: tuple[float, ...]
 
 
-def _header(data: bytes) -> tuple[PixelFormat, int, bool]:
+def _header(data: bytes) -> tuple[PixelFormat, int]:
     picture = open_picture(data)
-    return (PixelFormat(picture.channels, picture.bits), picture.height * picture.width, isinstance(picture, Jpeg))
+    return (PixelFormat(picture.channels, picture.bits), picture.height * picture.width)
 
 
 def survey(source: Source, workers: Workers, channels: int | None = None, bits: int | None = None) -> Survey:
@@ -46,7 +45,7 @@ def survey(source: Source, workers: Workers, channels: int | None = None, bits: 
     if not headers:
         image, fault = results[0]
         raise UserError(f"No image in {source.path} can be read. {source.name(image)}: {fault}.")
-    formats, areas, jpegs = zip(*headers, strict=True)
+    formats, areas = zip(*headers, strict=True)
     bands = Counter(found.channels for found in formats)
     channels = channels or bands.most_common(1)[0][0] if channels or set(bands) - {1, 3} else max(bands)
     bits = bits or Counter(found.bits for found in formats).most_common(1)[0][0]
@@ -55,7 +54,7 @@ def survey(source: Source, workers: Workers, channels: int | None = None, bits: 
             f"{source.path} holds floating-point or 32-bit images, which have no agreed range. "
             "Scale them to 16-bit integers first."
         )
-    return Survey(PixelFormat(channels, bits), float(np.mean(areas)), float(np.mean(jpegs)))
+    return Survey(PixelFormat(channels, bits), float(np.mean(areas)))
 
 
 class _Moments:

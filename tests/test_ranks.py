@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from support import ROOT, assert_identical, final_state, finish, free_port, launch, metrics, refusal
-from viewmill.engine.checkpoints import saved_steps
 from viewmill.engine.cli import main
+from viewmill.evaluation.encoder import saved_steps
 
 TRAIN = ROOT / "train.py"
 

@@ -17,10 +17,10 @@ from torch import nn
 
 from support import QUICK, ROOT, assert_identical, final_state, metrics, picture, refusal, run_command, train
 from viewmill import api, tensor_files
-from viewmill.engine.checkpoints import saved_steps
 from viewmill.engine.config import load_config
 from viewmill.engine.optimisers import learning_rate
 from viewmill.engine.step import Stepper
+from viewmill.evaluation.encoder import saved_steps
 from viewmill.methods import Setup
 from viewmill.pipelines.augment import Augment
 from viewmill.pipelines.decode import Picture

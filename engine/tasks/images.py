@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...evaluation.clustering import agreement, write_clusters
 from ...evaluation.encoder import evaluating
 from ...evaluation.features import LabelledPair
-from ...evaluation.image_encoder import ImageEncoder, is_public_name, load_image_encoder
+from ...evaluation.image_encoder import ImageEncoder, load_image_encoder, starting_weights
 from ...evaluation.knn import knn_accuracy
 from ...evaluation.pictures import contact_sheet, displayable
 from ...files import replacing
@@ -106,7 +106,7 @@ class ImageTask(Task):
         self._pair = _scored_on(self.source, open_source(config.val) if config.val else None)
 
         wanted = preprocessing_for(config, self.source)
-        start = config.weights or (config.backbone if is_public_name(config.backbone) else None)
+        start = starting_weights(config.weights, config.backbone)
         if start:
             self.encoder = load_image_encoder(start, wanted, config.backbone, network)
             self.backbone.pretrained = True
