@@ -1,6 +1,6 @@
-"""Run the CUDA tests and the benchmarks with the Python at hand, offline, within eight minutes.
+"""Run the CUDA tests and the benchmarks with the Python at hand, offline. Each part takes under eight minutes.
 
-Without a GPU, the same steps run on the CPU. Results go to the folder in OUT, or to runs/gpu-check.
+Without a GPU, the same steps run on the CPU, at a small size. The log goes to the folder in OUT, or to runs/gpu-check.
 """
 
 import argparse
@@ -12,67 +12,74 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
+
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 470
 PARTS = {
-    "all": {
-        "tests": ["-m", "pytest", "-q", "-m", "kernels or cuda", "--numprocesses", "auto", "--maxprocesses", "8"],
-        "pipeline": ["benchmarks/pipeline.py", "--quick", "--json"],
-        "losses": ["benchmarks/losses.py", "--quick", "--json"],
-        "training": ["benchmarks/training.py", "--quick", "--json"],
-    },
-    "losses": {"losses-compiled": ["benchmarks/losses.py", "--json"]},
-    "pipeline": {"pipeline-whole": ["benchmarks/pipeline.py", "--json"]},
+    "tests": ["-m", "pytest", "-q", "-m", "kernels or cuda", "--numprocesses", "auto", "--maxprocesses", "12"],
+    "colour": ["benchmarks/pipeline.py", "--cases", "colour chain"],
+    "losses": ["benchmarks/losses.py"],
+    "pipeline": ["benchmarks/pipeline.py", "--quick", "--cases", "originals, 2x224"],
     **{
-        case: {case: ["benchmarks/training.py", "--json", "--cases", case]}
+        case: ["benchmarks/training.py", "--cases", case]
         for case in ("simclr-cifar", "simclr-imagenet", "swav-imagenet")
     },
+    "cifar-200-epochs": ["benchmarks/accuracy.py", "--cases", "cifar-200-epochs"],
 }
+USUAL_PARTS = ["tests", "colour", "losses"]
 
 
-def run_step(arguments: list[str], variables: dict[str, str], log: Path, seconds: float) -> str:
-    with log.with_suffix(".out").open("w") as out, log.with_suffix(".err").open("w") as errors:
-        process = subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=variables, stdout=out, stderr=errors)
+def install(stage: Path) -> Path:
+    """Put the staged wheels and this checkout in a folder for PYTHONPATH, once."""
+    site = Path(tempfile.gettempdir(), f"viewmill-site-{os.getuid()}")
+    if not (wheels := sorted(stage.glob("wheels/*.whl"))):
+        sys.exit(f"{stage} holds no wheels. Run `make gpu-stage` on a machine with a network, and copy it here.")
+    if not site.exists() and sys.version_info[:2] == (3, 12):  # any other Python must bring its own libraries
+        options = "--quiet", "--no-index", "--no-deps", "--no-compile"
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, "--target", site, *wheels], check=True)
+    site.mkdir(exist_ok=True)
+    (site / "viewmill").unlink(missing_ok=True)
+    (site / "viewmill").symlink_to(ROOT)
+    return site
+
+
+def run_part(name: str, variables: dict[str, str]) -> tuple[str, str]:
+    """The outcome, and what was printed: errors first."""
+    small = [] if name == "tests" or torch.cuda.is_available() else ["--quick"]
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+        command = [sys.executable, *PARTS[name], *small]
+        process = subprocess.Popen(command, cwd=ROOT, env=variables, stdout=out, stderr=errors)
         try:
-            return "failed" if process.wait(max(seconds, 0)) else "passed"
+            outcome = "failed" if process.wait(SECONDS) else "passed"
         except subprocess.TimeoutExpired:
             process.send_signal(signal.SIGINT)  # lets a benchmark end the processes that it has frozen
             process.wait()
-            return "ran out of time"
+            outcome = "ran out of time"
+        out.seek(0), errors.seek(0)
+        return outcome, errors.read() + out.read()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stage", type=Path)
-    parser.add_argument("part", nargs="?", choices=list(PARTS), default="all")
-    options, deadline = parser.parse_args(), time.monotonic() + SECONDS
-    if not (wheels := sorted(options.stage.glob("wheels/*.whl"))):
-        sys.exit(
-            f"{options.stage} holds no wheels. Run `make gpu-stage` on a machine with a network, and copy it here."
-        )
+    parser.add_argument(
+        "parts", nargs="*", choices=[*PARTS, []], metavar="PART", help=f"of {list(PARTS)}; default: {USUAL_PARTS}"
+    )
+    options, failed = parser.parse_args(), False
     results = Path(os.environ.get("OUT", ROOT / "runs" / "gpu-check"))
     results.mkdir(parents=True, exist_ok=True)
-
-    with tempfile.TemporaryDirectory() as site:
-        for wheel in wheels:  # one at a time: a wheel for another Python fails, and this Python's own copy is used
-            subprocess.run(
-                [sys.executable, "-m", "pip", "install", "-q", "--no-index", "--no-deps", "--target", site, wheel],
-                capture_output=True,
-            )
-        Path(site, "viewmill").symlink_to(ROOT)
-        variables = {name: value for name, value in os.environ.items() if name != "VIEWMILL_DATA"} | {
-            "PYTHONPATH": site,
-            "TMPDIR": site,
-        }
-        outcomes = {}
-        for name, arguments in PARTS[options.part].items():
-            data = {} if name == "tests" else {"VIEWMILL_DATA": str(options.stage.resolve())}
-            outcomes[name] = run_step(arguments, variables | data, results / name, deadline - time.monotonic())
-            tail = (results / name).with_suffix(".out").read_text() + (
-                "" if outcomes[name] == "passed" else (results / name).with_suffix(".err").read_text()
-            )
-            print(f"== {name}: {outcomes[name]}\n{tail[-2500:]}", flush=True)
-    sys.exit(set(outcomes.values()) != {"passed"})
+    variables = {name: value for name, value in os.environ.items() if name != "VIEWMILL_DATA"}
+    variables["PYTHONPATH"] = str(install(options.stage))
+    for name in options.parts or USUAL_PARTS:
+        started, data = time.monotonic(), {} if name == "tests" else {"VIEWMILL_DATA": str(options.stage.resolve())}
+        outcome, printed = run_part(name, variables | data)
+        heading = f"== {name}: {outcome} in {time.monotonic() - started:.0f} s"
+        with (results / "gpu-check.log").open("a") as log:
+            print(heading, printed, sep="\n", file=log)
+        print(heading, printed[-2500:], sep="\n", flush=True)
+        failed |= outcome != "passed"
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ timm, OpenCV, TensorBoard, pytest and the usual scientific libraries.
 """
 
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -14,7 +15,7 @@ LIMIT = 60e6
 WITH_DEPENDENCIES = ["pydantic"]
 ALONE = ["simplejpeg", "kornia", "kornia-rs", "lightly", "albumentations", "albucore==0.0.24", "simsimd", "stringzilla"]
 PLATFORMS = ["manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux_2_17_x86_64", "manylinux2014_x86_64"]
-SAMPLES = {"photos.tar": 3, "cifar10.tar.gz": 5}  # one file in this many
+SAMPLES = {"photos.tar": 3, "cifar10.tar.gz": 1}  # one file in this many
 
 
 def download(stage: Path) -> None:
@@ -36,6 +37,9 @@ def download(stage: Path) -> None:
 def sample(images: Path, stage: Path) -> None:
     (stage / "images").mkdir(parents=True, exist_ok=True)
     for name, every in SAMPLES.items():
+        if every == 1:
+            shutil.copyfile(images / name, stage / "images" / name)
+            continue
         with tarfile.open(images / name) as whole, tarfile.open(stage / "images" / name, "w:gz") as part:
             for member in [member for member in whole if member.isfile()][::every]:
                 part.addfile(member, whole.extractfile(member))

@@ -24,6 +24,7 @@ import torch
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", LIGHTLY_DID_VERSION_CHECK="True")
 CORES = len(os.sched_getaffinity(0))
 OURS = "viewmill"
+EPOCH_ENTRIES = 4000 * CORES  # at least, so that the workers of a DataLoader seldom drain
 SHORTEST_TURN = 0.15  # seconds; a short call is repeated, or its time would be that of waking the cores
 Tick = Callable[[int], None]  # a racer calls it with the number of items it has just finished
 Figures = dict[str, dict[str, float]]  # contender → its figures
@@ -124,7 +125,13 @@ def _run_racer(racer: Callable[[Tick], None], progress: Any) -> None:
     os.dup2(2, 1)  # standard output is for the report
     multiprocessing.set_start_method("fork", force=True)
 
+    running: list[Any] = []
+
     def tick(items: int) -> None:
+        if torch.cuda.is_initialized():  # the host may be one batch ahead of the GPU, and no more
+            running.append(torch.cuda.current_stream().record_event())
+            if len(running) > 1:
+                running.pop(0).synchronize()
         with progress.get_lock():
             progress[0] += items
             progress[1] += 1
@@ -143,9 +150,12 @@ class _Racer:
 
     def turn(self, seconds: float, ticks: int) -> float:
         """Items a second. A turn starts and ends on a batch, and takes a batch from each worker equally often."""
-        progress, started = self._progress.get_obj(), time.perf_counter()
-        items, first = progress[:]
+        progress = self._progress.get_obj()
+        settled = progress[1] + 2 * torch.cuda.is_available()  # a GPU finishes its work while the host is frozen
         self.signal(signal.SIGCONT)
+        while progress[1] < settled and self._process.is_alive():
+            time.sleep(0.001)
+        (items, first), started = progress[:], time.perf_counter()
         while time.perf_counter() - started < seconds or progress[1] < first + ticks:
             if not self._process.is_alive():
                 sys.exit(f"{self.name} failed.")
@@ -176,10 +186,10 @@ def race(
             print(f"starting {name}", file=sys.stderr)
             running.append(_Racer(name, racer, context))
             running[-1].turn(0, 2)  # start-up and compilation
-            running[-1].turn(seconds / 3, 2)
+            running[-1].turn(seconds / 3, CORES)
         for _ in range(rounds):
             for each in running:
-                each.rates.append(each.turn(seconds, 2))
+                each.rates.append(each.turn(seconds, CORES))
     finally:
         for each in running:
             each.signal(signal.SIGKILL)

@@ -12,7 +12,7 @@ from PIL import Image
 
 import harness
 import peers
-from harness import CORES, OURS, Figures, Tick
+from harness import CORES, EPOCH_ENTRIES, OURS, Figures, Tick
 from peers import MULTI_CROP, TWO_VIEWS, Job
 from viewmill.evaluation.image_encoder import IMAGENET
 from viewmill.pipelines.augment import Augment
@@ -25,7 +25,6 @@ from viewmill.pipelines.sources.folder import Files
 from viewmill.pipelines.views import Blur, Jitter, View, by_resolution
 from viewmill.pipelines.workers import Workers
 
-EPOCH_ENTRIES = 5000
 CAMERA_SIZE, CAMERA_PICTURES = (4000, 3000), 12
 CHAIN = {
     "jitter": Jitter(p=0.8, brightness=0.8, contrast=0.8, saturation=0.8, hue=0.2),

@@ -88,7 +88,8 @@ def main() -> None:
         name, gpu_batch, cpu_batch = CASES[case]
         data = options.data or (harness.shared_images(name) / ("train" if name == "cifar10" else ""))
         source, batch_size = open_source(data), gpu_batch if gpu else cpu_batch
-        files = [str(data.absolute() / source.name(image)) for image in range(len(source))] * -(-5000 // len(source))
+        files = [str(data.absolute() / source.name(image)) for image in range(len(source))]
+        files *= 1 if name == "cifar10" else -(-harness.EPOCH_ENTRIES // len(source))
         with tempfile.TemporaryDirectory() as scratch:
             (listing := Path(scratch, "files.txt")).write_text("\n".join(files))
             settings = {
@@ -102,7 +103,7 @@ def main() -> None:
             }
             if harness.installed("lightly"):
                 racers["lightly"] = partial(lightly, case, files, batch_size)
-            results[case] = harness.race(racers, 3 if options.quick else 7, 2.0, ["viewmill.engine.loop"])
+            results[case] = harness.race(racers, 3 if options.quick or gpu else 7, 2.0, ["viewmill.engine.loop"])
     shares = {case: figures[OURS]["per_second"] / figures[READY]["per_second"] for case, figures in results.items()}
     harness.report(results, options.json, share_of_ready_made=shares)
 

@@ -48,11 +48,13 @@ class Stepper:
             synchronise_batch_norms(method, device)
         method.to(device, torch.float64 if config.precision == "fp64" else None).train()
         compiled = device.type == "cuda" and config.chunks == 1 if config.compile is None else config.compile
+        graphed = compiled and device.type == "cuda" and config.chunks == 1
+        self._graphed = graphed and (ranks() == 1 if config.cuda_graphs is None else config.cuda_graphs)
         for layer in method.modules():
             if isinstance(layer, nn.Conv2d):
                 layer.to(memory_format=torch.channels_last)
             if isinstance(layer, Backbone) and compiled:
-                layer.compile_passes()
+                layer.compile_passes(self._graphed)
 
         self.method, self._settings, self._accelerator = method, config.optimiser, accelerator
         self._continuing = continuing = config.continuing if method.backbone.pretrained else None
@@ -74,6 +76,8 @@ class Stepper:
         for group in self.optimiser.param_groups:
             group.update(lr=self.rate * group["share"], weight_decay=decay * group["adapt"])
         self.optimiser.zero_grad()
+        if self._graphed:  # the graphs may now overwrite the last step's outputs
+            torch.compiler.cudagraph_mark_step_begin()
         with self._accelerator.autocast() if self._accelerator else nullcontext():
             self.method.before_step(step)
         for parameter in self.method.restarted(step):

@@ -71,10 +71,9 @@ class Backbone(nn.Module):
                 layer.eval()
         return self
 
-    def compile_passes(self) -> None:
-        self.__dict__.update(
-            pooled=torch.compile(self.pooled, dynamic=False), last_map=torch.compile(self.last_map, dynamic=False)
-        )
+    def compile_passes(self, cuda_graphs: bool) -> None:
+        compiled = partial(torch.compile, dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
+        self.__dict__.update(pooled=compiled(self.pooled), last_map=compiled(self.last_map))
 
     def _in_chunks(self, encode: Callable[[Any], Tensor], inputs: Any) -> Tensor:
         """Gradient caching: keep only each chunk's output, and run it again, with the same randomness, in backward.

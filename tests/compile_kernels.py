@@ -1,5 +1,7 @@
 """Calls each Triton wrapper as training does, with every launch turned into a compilation. It needs no GPU."""
 
+import sys
+
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -17,7 +19,7 @@ def compile_for(capability, compiled):
     def run(kernel, *arguments, grid, warmup, **options):
         given = list(zip(kernel.params, arguments, strict=True))
         signature = {each.name: "constexpr" if each.is_constexpr else mangle_type(value) for each, value in given}
-        constants = {each.name: value for each, value in given if each.is_constexpr}
+        constants = {each.name: value for each, value in given if signature[each.name] == "constexpr"}
         built = triton.compile(ASTSource(kernel, signature, constants), GPUTarget("cuda", capability, 32), options)
         assert built.asm["cubin"] and built.metadata.shared <= SHARED_MEMORY, (kernel, built.metadata.shared)
         compiled.add(kernel)
@@ -33,17 +35,18 @@ def call_everything():
     for width in (128, 256):
         rows = torch.zeros(64, width)
         kernels.key_gradient(rows, rows, 0, kernels.attend(rows, rows, 0)[0], rows[:, 0])
-    affinities = kernels.Affinities(rows, rows[0], 0.05)
-    affinities.codes(affinities.rebalance(rows[0])[1], 8)
+        kernels.queue_loss(rows, rows, rows, 0.1)
+    kernels.codes(torch.zeros(8, 3000), 0.05, 3, 8)
     kernels.swapped(torch.zeros(4, 2, 8), torch.zeros(2, 2, 8), 0.1)
 
 
 if __name__ == "__main__":
     everything = {
         value
-        for module in (kernels, colour, resize)
-        for name, value in vars(module).items()
-        if name.endswith("_kernel")
+        for name, module in sys.modules.items()
+        if name.startswith("viewmill.")
+        for value in vars(module).values()
+        if isinstance(value, JITFunction) and value.__name__.endswith("_kernel")
     }
     for capability in (80, 90):
         JITFunction.run = compile_for(capability, compiled := set())

@@ -61,6 +61,18 @@ def test_batch_infonce(device):
     assert_same_with_gradients(ops.batch_infonce(queries, keys, 0.05, hard), plain, inputs, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("count", "negatives", "width"), [(1, 1, 2), (37, 1000, 24), (70, 33, 130), (5, 9, 300)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-4)])
+def test_queue_infonce(device, count, negatives, width, dtype, tolerance):
+    queries, keys = (3 * torch.randn(count, width, dtype=dtype, device=device) for _ in range(2))
+    queue = F.normalize(torch.randn(negatives, width, dtype=dtype, device=device))
+    anchors = F.normalize(queries.requires_grad_().double())
+    logits = torch.cat([(anchors * F.normalize(keys.double())).sum(1, keepdim=True), anchors @ queue.double().T], 1)
+    plain = -(logits / 0.07).log_softmax(1)[:, 0].mean().to(dtype)
+    ours = ops.queue_infonce(queries, keys, queue, 0.07)
+    assert_same_with_gradients(ours, plain, [queries], atol=tolerance, rtol=tolerance)
+
+
 def test_losses_ignore_autocast(device):
     first, second = torch.randn(2, 16, 32, device=device).bfloat16()
     with torch.autocast(device.type, torch.bfloat16):
@@ -122,8 +134,8 @@ def test_sinkhorn_matches_float64_at_a_sharp_epsilon_under_autocast(device, smal
 
 @pytest.mark.parametrize("scale", [1, 2, 4, 6, 50])
 @pytest.mark.parametrize("offset", ["none", "row", "column"])
-def test_sinkhorn_is_right_whether_or_not_it_needs_its_shifts(scale, offset):
-    scores = torch.rand(40, 12) * 2 - 1
+def test_sinkhorn_is_right_whether_or_not_it_needs_its_shifts(device, scale, offset):
+    scores = torch.rand(40, 12, device=device) * 2 - 1
     scores[3] -= scale * (offset == "row")
     scores[:, 3] += scale * (offset == "column")
     for signed in (scores, -scores):

@@ -158,6 +158,19 @@ def test_the_compiled_mixed_precision_path(folder, tmp_path, precision):
     assert rows[-1]["loss"] < rows[0]["loss"] and rows[-1]["skipped"] < 15
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("method", ["simclr", "moco-v2", "lewel-b", "deepcluster-v2", "novel-categories", "inpainting"])
+def test_cuda_graphs_train_as_eager_passes_do(folder, tmp_path, method):
+    """These call the backbone once, twice, beside a momentum copy, over the whole set, and for its maps."""
+    torch.compiler.reset()
+    settings = {"steps": 9, "optimiser.name": "sgd", "optimiser.lr": 0.002, "monitor.evaluations": 2}
+    eager, graphed = (
+        [row["loss"] for row in metrics(train(method, folder, tmp_path / str(compiled), compile=compiled, **settings))]
+        for compiled in (False, True)
+    )
+    assert graphed == pytest.approx(eager, rel=0.05)
+
+
 def test_backbones_compile_to_one_graph_for_each_resolution(folder, tmp_path, monkeypatch):
     graphs, compile_for_real = [], torch.compile
     backend = lambda graph, _: (graphs.append(graph), graph.forward)[1]  # noqa: E731

@@ -55,8 +55,23 @@ def batch_infonce(queries: Tensor, keys: Tensor, temperature: float, negatives: 
     return (log_partition(anchors, gather(candidates)) - (anchors * keys).sum(1)).mean()
 
 
+class _QueueInfoNCE(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, negatives: Tensor, temperature: float) -> Tensor:
+        # The gradient is complete already, so the queue may be overwritten before backward.
+        loss, ctx.gradient = backend_for(queries).queue_loss(queries, keys, negatives, temperature)
+        return loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        return upstream * ctx.gradient, None, None, None
+
+
+@full_precision
 def queue_infonce(queries: Tensor, keys: Tensor, negatives: Tensor, temperature: float) -> Tensor:
     """MoCo's loss: query i picks key i from among the unit rows of `negatives`. Only queries get gradients."""
-    anchors = unit(queries) / temperature
-    positives = (anchors * unit(keys.detach())).sum(1)
-    return (torch.logaddexp(positives, log_partition(anchors, negatives.detach())) - positives).mean()
+    if queries.ndim != 2 or keys.shape != queries.shape or negatives.shape[1:] != queries.shape[1:]:
+        raise ValueError("Each query needs one key, and queries, keys and negatives must be rows of one width.")
+    others = (rows.detach().to(queries.dtype).contiguous() for rows in (keys, negatives))
+    return _QueueInfoNCE.apply(queries.contiguous(), *others, temperature)

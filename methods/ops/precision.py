@@ -1,6 +1,7 @@
 """Losses need float32 or wider, and Accelerate autocasts the whole forward pass."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -22,7 +23,9 @@ def full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments,
 
     @wraps(function)
     def wrapper(*arguments: Any, **named: Any) -> Result:
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        with ExitStack() as stack:
+            for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                stack.enter_context(torch.autocast(kind, enabled=False))
             return function(*map(widened, arguments), **{name: widened(value) for name, value in named.items()})
 
     return wrapper

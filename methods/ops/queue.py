@@ -30,10 +30,14 @@ class Queue(nn.Module):
     def push(self, keys: Tensor) -> None:
         """Add every rank's keys in place of the oldest. A batch with a non-finite value is not written."""
         keys = gather(keys.detach())
-        sound, newest = keys.isfinite().all(), keys[-len(self.slots) :]
+        slots, sound = self.slots, torch.linalg.vector_norm(keys, torch.inf) < torch.inf
         self.pushed += len(keys)
-        places = torch.arange(self.pushed - len(newest), self.pushed, device=keys.device) % len(self.slots)
-        self.slots.index_copy_(0, places, torch.where(sound, newest.to(self.slots.dtype), self.slots[places]))
+        keys = keys[-len(slots) :].to(slots.dtype)
+        start = (self.pushed - len(keys)) % len(slots)
+        room = len(slots) - start
+        for place, part in [(start, keys)] if len(keys) <= room else [(start, keys[:room]), (0, keys[room:])]:
+            old = slots[place : place + len(part)]
+            torch.where(sound, part, old, out=old)
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.pushed, device="cpu")

@@ -5,7 +5,7 @@ A row's peak does not, so it becomes the row's first scale, which may underflow 
 every column then holds a 1: nothing overflows, and no sum vanishes.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from ...devices import uses_triton
 from ...distributed import all_max_, all_sum_
 from .backend import backend_for
 from .precision import full_precision
-from .tiled import row_tiles
+from .tiled import Affinities, row_tiles
 
 CHECK_EVERY = 10
 WIDEST_SCALES = 1e12  # beyond this ratio, entries that underflowed would begin to matter
@@ -28,9 +28,11 @@ def sinkhorn(scores: Tensor, epsilon: float = 0.05, iterations: int = 3, rows: i
     Only the first `rows` are written out; the rest, such as a queue's, take part in the balancing alone.
     """
     scores, rows = scores.contiguous(), len(scores) if rows is None else rows
+    if uses_triton(scores.device) and scores.shape[1] <= (kernels := backend_for(scores)).WIDEST_ROW:
+        return kernels.codes(scores, epsilon, iterations, rows)
 
-    def iterate(column_peaks: Tensor | None) -> tuple[Any, list[Tensor]]:
-        affinities = backend_for(scores).Affinities(scores, column_peaks, epsilon)
+    def iterate(column_peaks: Tensor | None) -> tuple[Affinities, list[Tensor]]:
+        affinities = Affinities(scores, column_peaks, epsilon)
         sums = [all_sum_(affinities.column_sums((affinities.row_peaks / epsilon).exp()))]
         for _ in range(iterations - 1):
             sums.append(all_sum_(affinities.rebalance(sums[-1].amin() / sums[-1])[1]))
@@ -38,7 +40,7 @@ def sinkhorn(scores: Tensor, epsilon: float = 0.05, iterations: int = 3, rows: i
 
     # The shifts are three passes over memory that cosines at a usual ε do not need. The sums, which all ranks
     # share, show any overflow or vanished row, and on the CPU reading them costs nothing.
-    unshifted = scores.device.type == "cpu" and not uses_triton(scores.device) and iterations > 1 and epsilon >= 0.025
+    unshifted = scores.device.type == "cpu" and iterations > 1 and epsilon >= 0.025
     affinities, sums = iterate(None if unshifted else all_max_(scores.amax(0)))
     if unshifted and not all(each.amin() > 1 / WIDEST_SCALES and each.amax() < WIDEST_SCALES**2 for each in sums):
         affinities, sums = iterate(all_max_(scores.amax(0)))
@@ -70,7 +72,7 @@ def balanced_labels(logits: Tensor, sharpness: float = 25.0, tolerance: float = 
     for rows in row_tiles(logits):  # results go into place: small pieces kept between tiles would fragment the heap
         torch.logsumexp(logits[rows], 1, out=log_sums[rows])
         torch.maximum(offsets, (logits[rows] - log_sums[rows, None]).amax(0), out=offsets)
-    affinities = backend_for(logits).Affinities(logits, offsets, 1 / sharpness)
+    affinities = Affinities(logits, offsets, 1 / sharpness)
     row_scales = (sharpness * (affinities.row_peaks - log_sums)).exp()
     sums, converged = affinities.column_sums(row_scales), False
     for iteration in range(most):
@@ -79,8 +81,9 @@ def balanced_labels(logits: Tensor, sharpness: float = 25.0, tolerance: float = 
         if iteration % CHECK_EVERY == 0 and (converged := _settled(earlier / row_scales, tolerance)):
             break
         if scales.amax() > WIDEST_SCALES * scales.amin():
-            offsets, scales, affinities = offsets - scales.log() / sharpness, torch.ones_like(scales), None
-            affinities = backend_for(logits).Affinities(logits, offsets, 1 / sharpness)
+            offsets, scales = offsets - scales.log() / sharpness, torch.ones_like(scales)
+            del affinities  # before the next is made, as each is as large as the logits
+            affinities = Affinities(logits, offsets, 1 / sharpness)
             row_scales, sums = affinities.rebalance(scales)
     offsets = offsets - scales.log() / sharpness
     labels = torch.empty_like(log_sums, dtype=torch.long)

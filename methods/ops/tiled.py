@@ -1,4 +1,4 @@
-"""The fused operations in torch, with logits made a cache-sized tile at a time. `kernels.py` has them in Triton."""
+"""The fused operations in torch, with logits made a cache-sized tile at a time. `kernels/` has them in Triton."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -60,6 +60,17 @@ def attend(queries: Tensor, keys: Tensor, own: int | None) -> tuple[Tensor, Tens
         weighted[rows].mul_(shrink).add_(products(logits, keys[columns].T))
         peak[rows] = new_peak
     return (peak / LOG2_E + total.log())[:, 0], weighted / total.clamp_min(1)
+
+
+def queue_loss(queries: Tensor, keys: Tensor, negatives: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """MoCo's mean loss, and its gradient with respect to the queries as they were before normalisation."""
+    lengths, keys = queries.norm(dim=1, keepdim=True).clamp_min(1e-12), F.normalize(keys)
+    directions = queries / lengths
+    log_sums, means = attend(directions / temperature, negatives, None)
+    margins = log_sums - (directions * keys).sum(1) / temperature
+    pull = margins.sigmoid()[:, None] * (means - keys)
+    along = (pull * directions).sum(1, keepdim=True)
+    return -F.logsigmoid(-margins).mean(), (pull - directions * along) / (lengths * temperature * len(queries))
 
 
 def key_gradient(queries: Tensor, keys: Tensor, own: int | None, log_sums: Tensor, upstream: Tensor) -> Tensor:

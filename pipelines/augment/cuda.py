@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import colours
 
 PIXELS_PER_PROGRAM = 1024
+BLUR_TILE = 16, 128  # lines, and values along each
 
 # Kernels can read only constexpr globals.
 BRIGHTNESS, CONTRAST = tl.constexpr(colours.BRIGHTNESS), tl.constexpr(colours.CONTRAST)
@@ -67,9 +68,9 @@ def _load_pixels(crops, at, wanted, unit, CHANNELS: tl.constexpr):
 
 
 @triton.jit
-def _finish(value, at, wanted, row, gain, bias, out, CHANNELS: tl.constexpr):
+def _finish(value, at, band, wanted, row, gain, bias, out):
     value = tl.where(tl.load(row + SOLARISE) > 0, tl.minimum(value, 1 - value), value)
-    value = value * tl.load(gain + at % CHANNELS) + tl.load(bias + at % CHANNELS)
+    value = value * tl.load(gain + band) + tl.load(bias + band)
     tl.store(out + at, value.to(out.dtype.element_ty), wanted)
 
 
@@ -117,35 +118,46 @@ def shade_kernel(
         if tl.load(row + SIGMA) > 0:
             tl.store(sharp + view * length + at + channel, value, wanted)
         else:
-            _finish(value, at + channel, wanted, row, gain, bias, out + view * length, CHANNELS)
+            band = channel if STEP == CHANNELS else at % CHANNELS
+            _finish(value, at + channel, band, wanted, row, gain, bias, out + view * length)
 
 
 @triton.jit
 def blur_kernel(
-    source, rows, gain, bias, out, size, radius, CHANNELS: tl.constexpr, DOWN: tl.constexpr, BLOCK: tl.constexpr
+    source,
+    rows,
+    gain,
+    bias,
+    out,
+    size,
+    radius,
+    CHANNELS: tl.constexpr,
+    DOWN: tl.constexpr,
+    LINES: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     """One direction of the blur, with reflected borders. The pass down also finishes the view."""
-    view = tl.program_id(0).to(tl.int64)
-    row, length = rows + view * COLUMNS, size * size * CHANNELS
+    view, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(size * CHANNELS, BLOCK)
+    row, pitch = rows + view * COLUMNS, size * CHANNELS
     sigma = tl.load(row + SIGMA)
     if sigma > 0:
-        at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-        stride = size * CHANNELS if DOWN else CHANNELS
-        position = at // stride % size
+        line = (tl.program_id(1) // blocks * LINES + tl.arange(0, LINES))[:, None]
+        along = (tl.program_id(1) % blocks * BLOCK + tl.arange(0, BLOCK))[None, :]
+        at, wanted = line * pitch + along, (line < size) & (along < pitch)
+        position = line if DOWN else along // CHANNELS
         reach = tl.minimum((sigma * NEGLIGIBLE_SIGMAS + 0.5).to(tl.int32), radius)
-        total, weights = tl.zeros((BLOCK,), tl.float32), tl.zeros((), tl.float32)
-        for tap in range(2 * reach + 1):
-            shift = tap - reach
-            weight = tl.exp(-0.5 * shift * shift / (sigma * sigma))
-            reflected = size - 1 - tl.abs(size - 1 - tl.abs(position + shift))
-            total += weight * tl.load(
-                source + view * length + at + (reflected - position) * stride, at < length, other=0
-            )
+        total, weights = tl.zeros((LINES, BLOCK), tl.float32), tl.zeros((), tl.float32)
+        source += view * size * pitch
+        for shift in range(-reach, reach + 1):
+            weight = tl.exp(-0.5 / (sigma * sigma) * shift * shift)
+            moved = size - 1 - tl.abs(size - 1 - tl.abs(position + shift)) - position
+            total += weight * tl.load(source + (at + moved * (pitch if DOWN else CHANNELS)), wanted, other=0)
             weights += weight
+        out += view * size * pitch
         if DOWN:
-            _finish(total / weights, at, at < length, row, gain, bias, out + view * length, CHANNELS)
+            _finish(total * (1 / weights), at, along % CHANNELS, wanted, row, gain, bias, out)
         else:
-            tl.store(out + view * length + at, total / weights, at < length)
+            tl.store(out + at, total * (1 / weights), wanted)
 
 
 def colour_views(
@@ -162,7 +174,8 @@ def colour_views(
     sharp = rows.new_empty(1 if radius is None else crops.numel())
     shade_kernel[grid](crops, rows, sums.sum(1), gain, bias, sharp, out, size, 1 / white, channels, step, block)
     if radius is not None:
-        grid, across = (views, triton.cdiv(length, block)), torch.empty_like(sharp)
-        blur_kernel[grid](sharp, rows, gain, bias, across, size, radius, channels, False, block)
-        blur_kernel[grid](across, rows, gain, bias, out, size, radius, channels, True, block)
+        grid = views, triton.cdiv(size, BLUR_TILE[0]) * triton.cdiv(size * channels, BLUR_TILE[1])
+        across = torch.empty_like(sharp)
+        blur_kernel[grid](sharp, rows, gain, bias, across, size, radius, channels, False, *BLUR_TILE)
+        blur_kernel[grid](across, rows, gain, bias, out, size, radius, channels, True, *BLUR_TILE)
     return out

@@ -1,0 +1,51 @@
+"""SwAV's swapped prediction: a program for each row gives its loss and its gradient."""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import tiled
+
+LOWEST = tl.constexpr(tiled.LOWEST)
+BLOCK = 1024
+
+
+@triton.jit
+def swapped_kernel(
+    scores, codes, losses, gradient, images, width, SHARPNESS: tl.constexpr, GLOBALS: tl.constexpr, BLOCK: tl.constexpr
+):
+    row = tl.program_id(0).to(tl.int64)
+    view, image, scale = row // images, row % images, tl.full((), SHARPNESS, scores.dtype.element_ty)
+    peaks, totals = tl.full((BLOCK,), LOWEST, scale.dtype), tl.zeros((BLOCK,), scale.dtype)
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        logits = tl.load(scores + row * width + columns, columns < width, other=-float("inf")) * scale
+        new_peaks = tl.maximum(peaks, logits)
+        totals = totals * tl.exp(peaks - new_peaks) + tl.exp(logits - new_peaks)
+        peaks = new_peaks
+    peak = tl.max(peaks, 0)
+    log_sum = peak + tl.log(tl.sum(totals * tl.exp(peaks - peak), 0))
+
+    terms, entropies = tl.where(view < GLOBALS, GLOBALS - 1, GLOBALS), tl.zeros((BLOCK,), scale.dtype)
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        log_shares = tl.load(scores + row * width + columns, columns < width, other=0.0) * scale - log_sum
+        targets = tl.zeros((BLOCK,), scale.dtype)
+        for other in tl.static_range(GLOBALS):
+            wanted = (columns < width) & (view != other)
+            targets += tl.load(codes + (other * images + image) * width + columns, wanted, other=0.0)
+        entropies -= targets * log_shares
+        tl.store(gradient + row * width + columns, terms * tl.exp(log_shares) - targets, columns < width)
+    tl.store(losses + row, tl.sum(entropies, 0))
+
+
+def swapped(scores: Tensor, codes: Tensor, temperature: float) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    views, images, width = scores.shape
+    losses, gradient = scores.new_empty(views, images), torch.empty_like(scores)
+    swapped_kernel[(views * images,)](
+        scores, codes, losses, gradient, images, width, 1 / temperature, len(codes), BLOCK
+    )
+    return losses.sum(), gradient.mul_
