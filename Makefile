@@ -3,8 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 STAGE := .gpu-stage
+apt = { sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); $$sudo apt-get update -qq && \
+	$$sudo apt-get install -qq --yes --no-install-recommends $(1); }
 
-.PHONY: demo test check bench dali ffcv gpu-stage gpu-check
+.PHONY: demo test check bench dali ffcv wordnet gpu-stage gpu-check
 
 demo: $(VENV)/.extra-demo
 	$(BIN)/viewmill demo
@@ -22,15 +24,17 @@ check: $(VENV)/.extra-dev
 	"$(abspath $(BIN))/lint-imports" viewmill/pyproject.toml --no-cache
 
 bench: $(VENV)/.extra-dev
-	for name in pipeline training losses packing features; do $(BIN)/python benchmarks/$$name.py $(ARGS) || exit; done
+	for name in pipeline training losses packing features text_graph_speed; do $(BIN)/python benchmarks/$$name.py $(ARGS) || exit; done
 
 dali: $(VENV)/.extra-dali $(VENV)/.extra-nvimagecodec
 
 # FFCV is compiled against OpenCV and libjpeg-turbo, which this installs on Debian and Ubuntu.
 ffcv: $(VENV)/.extra-ffcv
-	pkg-config --exists opencv4 libturbojpeg || { sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); $$sudo apt-get update -qq && \
-		$$sudo apt-get install -qq --yes --no-install-recommends g++ pkg-config libopencv-dev libturbojpeg0-dev; }
+	pkg-config --exists opencv4 libturbojpeg || $(call apt,g++ pkg-config libopencv-dev libturbojpeg0-dev)
 	$(INSTALL) --no-deps ffcv==1.0.2
+
+wordnet:
+	test -d /usr/share/wordnet || $(call apt,wordnet-base)
 
 gpu-stage:
 	$(PYTHON) benchmarks/gpu_stage.py $(STAGE)

@@ -28,12 +28,13 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], description: dict[s
             raise OSError(str(error)) from error
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors and their description, which is empty if viewmill did not write the file."""
+def read_tensors(path: Path, prefix: str | None = "") -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors under `prefix`, if there is one, and the description, which is empty in a file that is not ours."""
     try:
         with safe_open(path, "pt") as file:
             description = json.loads((file.metadata() or {}).get("viewmill", "{}"))
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            names = [] if prefix is None else [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
+            tensors = {name.removeprefix(prefix): file.get_tensor(name) for name in names}
     except (SafetensorError, OSError, ValueError) as error:
         raise DamagedFile(f"{path} is damaged or is not a safetensors file ({error}).") from error
     if description.get("version", VERSION) > VERSION:

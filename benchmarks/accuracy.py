@@ -205,15 +205,7 @@ def main() -> None:
                 if case == "baselines"
                 else {"augmentation pairs": study.grid(out / "augmentation-pairs.png")}
             )
-    if options.json:
-        print(json.dumps({"hardware": harness.hardware(), **results}))
-    for name, scores in () if options.json else results.items():
-        print(
-            f"{name:<36}"
-            + "  ".join(
-                f"{key} {round(value, 1) if isinstance(value, float) else value}" for key, value in scores.items()
-            )
-        )
+    harness.report_scores(results, options.json)
 
 
 if __name__ == "__main__":

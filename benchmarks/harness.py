@@ -21,6 +21,8 @@ from typing import Any
 import psutil
 import torch
 
+from viewmill.engine.commands.options import show
+
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", LIGHTLY_DID_VERSION_CHECK="True")
 CORES = len(os.sched_getaffinity(0))
 OURS = "viewmill"
@@ -49,6 +51,12 @@ def parser(description: str | None, cases: Iterable[str], data: str | None = Non
     if data:
         result.add_argument("--data", type=Path, help=f"default: {data}, from the folder in VIEWMILL_DATA")
     return result
+
+
+def shared(name: str) -> Path:
+    if not (path := Path(os.environ.get("VIEWMILL_DATA", "/nowhere"), name)).exists():
+        sys.exit(f"Set VIEWMILL_DATA to a folder that holds {name}.")
+    return path
 
 
 def shared_images(name: str) -> Path:
@@ -222,3 +230,7 @@ def report(cases: Mapping[str, Figures], as_json: bool, **more: Any) -> None:
             )
     for name, value in more.items():
         print(f"\n{name}: {json.dumps(value)}")
+
+
+def report_scores(results: Mapping[str, Mapping[str, Any]], as_json: bool) -> None:
+    show({"hardware": hardware(), **results}, as_json)

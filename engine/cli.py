@@ -9,7 +9,21 @@ from importlib import import_module
 from ..errors import UserError
 
 # Each is a module in `commands`, whose docstring is its help.
-COMMANDS = ("train", "recipes", "scan", "pack", "views", "eval", "embed", "export", "report", "doctor", "demo")
+COMMANDS = (
+    "train",
+    "recipes",
+    "scan",
+    "pack",
+    "views",
+    "eval",
+    "embed",
+    "export",
+    "augment",
+    "recommend",
+    "report",
+    "doctor",
+    "demo",
+)
 
 
 def build_parser() -> argparse.ArgumentParser:

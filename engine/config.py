@@ -2,17 +2,22 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, SerializeAsAny, ValidationError
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, SerializeAsAny, ValidationError
 
 from ..errors import UserError
 from ..methods import Method, MethodConfig, find_method
 from ..settings import Settings
+from .best import Selecting
 from .checkpoints import Saving
 from .monitors import Monitoring
 from .optimisers import Continuing, Optimising
 from .recipes import merged, nested, read_recipe
+
+Columns = Annotated[
+    tuple[str, ...], BeforeValidator(lambda names: names.split(",") if isinstance(names, str) else names)
+]
 
 
 class Config(Settings):
@@ -35,6 +40,7 @@ class Config(Settings):
     method: SerializeAsAny[MethodConfig]
     optimiser: Optimising = Optimising()
     continuing: Continuing = Continuing()
+    best: Selecting = Selecting()
     monitor: Monitoring = Monitoring()
     checkpoint: Saving = Saving()
 

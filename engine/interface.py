@@ -7,13 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from ..evaluation import features
 from ..evaluation.encoder import default_device
 from ..evaluation.export import preprocessing_card
-from ..evaluation.image_encoder import ImageEncoder, load_image_encoder
+from ..evaluation.image_encoder import ImageEncoder
+from ..evaluation.loading import load_encoder
 from ..methods import Method
 from ..models.backbone import Backbone
-from ..pipelines.sources import open_source
 from .config import load_config
 from .loop import Training
 
@@ -41,21 +40,17 @@ def train(recipe: str | Path, data: str | Path, out: str | Path, **settings: Any
 
 
 def load_backbone(run: str | Path, network: nn.Module | None = None) -> Backbone:
-    """A run's or a public model's backbone, in evaluation mode. Its `preprocessing` says what input it expects.
+    """A run's or a public model's backbone, in evaluation mode. For images, `preprocessing` describes its input.
 
     A run on your own module needs a fresh one as `network`.
     """
-    encoder = load_image_encoder(run, network=network)
-    encoder.backbone.preprocessing = preprocessing_card(encoder)  # type: ignore[assignment]
+    encoder = load_encoder(run, network=network)
+    if isinstance(encoder, ImageEncoder):
+        encoder.backbone.preprocessing = preprocessing_card(encoder)  # type: ignore[assignment]
     return encoder.backbone.eval()
 
 
 def embed(run: str | Path, data: str | Path, network: nn.Module | None = None) -> Embedded:
-    """The features of every readable image, and their names."""
-    return embed_with(load_image_encoder(run, network=network), data)
-
-
-def embed_with(encoder: ImageEncoder, data: str | Path, block: int | None = None) -> Embedded:
-    source = open_source(data)
-    ids, embeddings = features.embed(encoder, source, default_device(), block=block)
-    return Embedded(embeddings.cpu().numpy(), [source.name(image) for image in ids.tolist()])
+    """The features of every readable image, or of each sentence, graph, node, user or item; and their names."""
+    features, names = load_encoder(run, network=network).embed(Path(data), default_device())
+    return Embedded(features.cpu().numpy(), names)

@@ -17,6 +17,7 @@ from ..files import write_text
 from ..methods import Method, Output, Setup
 from ..pipelines.plan import Order
 from ..pipelines.progress import Progress, say
+from .best import BestWeights
 from .checkpoints import CheckpointWriter, read_latest
 from .config import Config
 from .launch import DTYPES, Team, start_accelerator, stop_requests
@@ -51,6 +52,10 @@ class Training:
         self.steps = config.steps or config.epochs * self.order.steps_per_epoch
         self.method = self._build_method()
         self.folder = RunFolder(self.out)
+        self._scored_every = (
+            (config.best.every or self.order.steps_per_epoch) if config.val and config.best.score else 0
+        )
+        self.best = BestWeights(self.out, config.best, self._scored_every, self.task.encoder)
 
     def _build_method(self) -> Method:
         config, backbone = self.config, self.task.backbone
@@ -125,7 +130,10 @@ class Training:
             self.stepper.restore(tensors, description)
             if self.monitors.probe is not None and (probe := section(tensors, "probe/")):
                 self.monitors.probe.load_state_dict(probe)
+            self.best.resume()
             self.say(f"Resuming from step {description['step']:,}.")
+        elif self.first:
+            self.best.discard()
         self._earlier_seconds = description.get("seconds", {})
         return description["step"]
 
@@ -135,6 +143,8 @@ class Training:
         evaluations = {self.steps * part // monitor.evaluations for part in range(1, monitor.evaluations)}
         if self.steps < monitor.evaluations * self.order.steps_per_epoch:
             evaluations = set()  # they would take longer than the training between them
+        if self._scored_every:
+            evaluations = {*range(self._scored_every, self.steps, self._scored_every), self.steps}
         if start == 0 and self.task.backbone.pretrained and monitor.evaluations:
             scores = self._evaluate(0)
             if self.first:
@@ -151,7 +161,10 @@ class Training:
                 if done == 1 and self.first:
                     self.task.show(batch, self.folder.board)
                 if done % every == 0 or done in evaluations or done in (start + 1, self.steps):
-                    self._log(done, output, evaluate=done in evaluations, announce=done in (start + 1, self.steps))
+                    self._log(done, output, announce=done in (start + 1, self.steps))
+                    if done in evaluations:
+                        self._score(done)
+                    self.pace.restart()
                 stop, due = self.team.highest(request.signal, self.first and self.writer.is_due(done))
                 if stop or due or done == self.steps:
                     self._save(done)
@@ -159,8 +172,10 @@ class Training:
                     self._wait_for_save()
                     self.say(f"Stopped and saved at step {done:,}. Repeat the command to resume.")
                     raise Interrupted(stop)
+                if done == self.steps:
+                    break
 
-    def _log(self, done: int, output: Output, evaluate: bool, announce: bool) -> None:
+    def _log(self, done: int, output: Output, announce: bool) -> None:
         values: dict[str, Any] = self.monitors.read(done, output) | {
             "lr": self.stepper.rate,
             "skipped": int(self.stepper.skipped),
@@ -174,9 +189,12 @@ class Training:
         rate = f"{values['samples_per_second']:,.0f} {self.task.unit}/s"
         self.progress.update(done, f"loss {loss}  {rate}  {values['data_wait']:.0%} waiting for data", announce)
         self._check_progress(done, values["skipped"])
-        if evaluate:
-            self._evaluate(done)
-        self.pace.restart()
+
+    def _score(self, done: int) -> None:
+        scores = self._evaluate(done)
+        if self._scored_every and self.team.highest(self.first and self.best.offer(done, scores))[0]:
+            self.say(f"Stopping, as {self.config.best.score} has not risen since step {self.best.step:,}.")
+            self.steps = done
 
     def _check_progress(self, done: int, skipped: int) -> None:
         since, skipped_then = self._healthy
@@ -215,7 +233,9 @@ class Training:
         bad: dict[str, Any] = {
             name: why for found in self.team.collect(self.task.bad_files()) for name, why in found.items()
         }
-        scores = self._evaluate(self.steps) if self.config.monitor.evaluations else {}
+        scores = self.best.scores
+        if not self._scored_every and self.config.monitor.evaluations:
+            scores = self._evaluate(self.steps)
         with self.accelerator.autocast():
             outputs = self.task.write_outputs(self.method, self.order, self.out if self.first else None)
         self.say(_listed(outputs))
@@ -227,10 +247,15 @@ class Training:
             seconds = {**self.pace.totals, "evaluation": self._evaluating_seconds}
             self.folder.update({"seconds": seconds, "limit": limit, "bad_files": len(bad), "scores": scores | outputs})
             shutil.rmtree(self.out / SCRATCH, ignore_errors=True)
+            if self.best.scores:
+                self.best.restore()
+                self.folder.update({"best_step": self.best.step})
+                say(f"The weights of step {self.best.step:,} are kept: {_listed(scores)}")
             self.task.encoder.save(self.out / WEIGHTS_FILE)
+            self.best.discard()
             say(f"The limit was the {limit} stage: {REMEDIES[limit]}.\nThe backbone is in {self.out / WEIGHTS_FILE}.")
         self.team.highest(0)
 
 
 def _listed(scores: dict[str, float]) -> str:
-    return ", ".join(f"{name} {value:.2f}" for name, value in scores.items())
+    return ", ".join(f"{name} {value:.4g}" for name, value in scores.items())

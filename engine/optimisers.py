@@ -22,12 +22,13 @@ LARS_VARIANTS: dict[str, dict[str, Any]] = {
 
 
 class Optimising(Settings):
-    name: Literal["adamw", "sgd", "lars"] = "adamw"
+    name: Literal["adamw", "adam", "sgd", "lars"] = "adamw"  # `adam` adds its decay to the gradient
     lars: Literal["simclr", "byol", "swav", "lewel", "clipped"] = "byol"
     lr: NonNegativeFloat = 0.001  # the peak, at a batch of 256
     scaling: Literal["linear", "sqrt", "none"] = "linear"  # with the batch size
     momentum: float = Field(default=0.9, gt=0, lt=1)
     second_momentum: float = Field(default=0.999, ge=0, lt=1)  # AdamW's β₂
+    epsilon: PositiveFloat = 1e-8  # Adam's
     nesterov: bool = False
     weight_decay: NonNegativeFloat = 0.0
     final_weight_decay: NonNegativeFloat | None = None  # reached along a cosine; default: no change
@@ -37,6 +38,7 @@ class Optimising(Settings):
     schedule: Literal["cosine", "linear", "steps", "constant"] = "cosine"
     per_epoch: bool = False  # after the warm-up, the rate changes only between epochs
     warmup_epochs: NonNegativeFloat = 0.0
+    warmup_share: Share = 0.0  # of the run; the longer of the two applies
     first_share: Share = 0.0  # of the peak, where the warm-up starts
     final_share: Share = 0.0  # of the peak, where a cosine or linear fall ends
     milestones: tuple[Share, ...] = ()  # shares of the run at which `steps` multiplies the rate by `drop`
@@ -48,14 +50,15 @@ class Continuing(Settings):
 
     head_steps: NonNegativeInt | None = None  # in which only new heads learn; default: a fifth of the run, up to 1,000
     backbone_share: Share = 0.01  # of the learning rate
-    clip_norm: PositiveFloat = 1.0  # of the backbone's gradient; a new head can send it a huge one
+    clip_norm: PositiveFloat | None = 1.0  # of the backbone's gradient; a new head can send it a huge one
     keep_statistics: bool = True  # of the backbone's batch norm
 
 
 def learning_rate(settings: Optimising, setup: Setup, step: int) -> float:
     power = {"linear": 1, "sqrt": 0.5, "none": 0}[settings.scaling]
     peak = settings.lr * (setup.batch_size / REFERENCE_BATCH) ** power
-    warmup = int(min(settings.warmup_epochs * setup.steps_per_epoch, LONGEST_WARMUP_SHARE * setup.steps))
+    asked = max(settings.warmup_epochs * setup.steps_per_epoch, settings.warmup_share * setup.steps)
+    warmup = int(min(asked, LONGEST_WARMUP_SHARE * setup.steps))
     if step < warmup:
         return peak * (settings.first_share + (1 - settings.first_share) * (step + 1) / warmup)
     if settings.schedule == "steps":
@@ -75,7 +78,7 @@ def weight_decay(settings: Optimising, setup: Setup, step: int) -> float:
 
 
 def build_optimiser(method: Method, settings: Optimising, backbone_share: float = 1.0) -> torch.optim.Optimizer:
-    """All three are fused, which lets a flag on the device skip a step. Each group has its `share` of the rate."""
+    """All are fused, which lets a flag on the device skip a step. Each group has its `share` of the rate."""
     parts = {method.backbone: {"share": backbone_share}} | method.optimiser_settings()
     special = {parameter: tuple(own.items()) for part, own in parts.items() for parameter in part.parameters()}
     members: dict[tuple[bool, tuple[Any, ...]], list[torch.nn.Parameter]] = {}
@@ -89,8 +92,8 @@ def build_optimiser(method: Method, settings: Optimising, backbone_share: float 
     ]
     for group in groups:
         group["share"] *= 1.0 if group["adapt"] else settings.vector_share
-    if settings.name == "adamw":
-        return torch.optim.AdamW(groups, settings.lr, betas=(settings.momentum, settings.second_momentum), fused=True)
+    if adam := {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam}.get(settings.name):
+        return adam(groups, settings.lr, (settings.momentum, settings.second_momentum), settings.epsilon, fused=True)
     optimiser = (
         LARS(groups, settings.lr, settings.momentum, **LARS_VARIANTS[settings.lars])
         if settings.name == "lars"

@@ -11,7 +11,8 @@ REMEDIES = {
     "decode": "pack with --short-side, or give the run more cores",
     "crop": "pack with --short-side, or give the run more cores",
     "augment": "use fewer extra Kornia steps",
-    "model": "the data keeps up, so packing would buy nothing",
+    "views": "a larger batch makes them more cheaply",
+    "model": "the data keeps up, so faster loading would buy nothing",
 }
 
 

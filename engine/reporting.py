@@ -9,7 +9,7 @@ from PIL import Image
 from ..errors import UserError
 from ..evaluation import figures, report
 from ..evaluation.encoder import default_device
-from ..evaluation.features import LabelledPair, untrained_baseline
+from ..evaluation.features import untrained_baseline
 from ..evaluation.image_encoder import load_image_encoder, starting_weights
 from ..evaluation.pictures import view_sheet
 from ..pipelines.feed import ImageFeed
@@ -21,6 +21,7 @@ from .checkpoints import read_latest
 from .pace import REMEDIES, limiting_stage
 from .recipes import flattened
 from .run_folder import read_evaluations, read_metrics
+from .tasks.images import scored_on
 
 SHOWN_IMAGES = 6
 
@@ -57,7 +58,7 @@ def report_page(run: Path, data: Path | None = None, val: Path | None = None) ->
     if (run / "pictures.png").exists():
         sections["pictures"] = figures.inline(Image.open(run / "pictures.png"))
     try:
-        sections |= _image_sections(run, record, data, val)
+        sections |= _image_sections(run, record, data, val) if "loader" in settings else {}
     except UserError as error:
         if data or val:
             raise
@@ -77,13 +78,11 @@ def _image_sections(run: Path, record: dict[str, Any], data: Path | None, val: P
     sections: dict[str, Any] = {
         "views": figures.inline(view_sheet(feed, Order(len(source), min(SHOWN_IMAGES, len(source)), settings["seed"])))
     }
-    if len(source.classes) > 1:
-        val = val or (as_launched(settings["val"]) if settings["val"] else None)
+    val = val or (as_launched(settings["val"]) if settings["val"] else None)
+    if pair := scored_on(source, open_source(val) if val else None):
         encoders = {"random weights": untrained_baseline(encoder, source, device)}
         if start := starting_weights(settings["weights"], settings["backbone"]):
             where = as_launched(start) if as_launched(start).exists() else start
             encoders["source weights"] = load_image_encoder(where, encoder.preprocessing, settings["backbone"])
-        sections["compared"] = report.side_by_side(
-            encoders | {"trained": encoder}, LabelledPair(source, open_source(val) if val else None), device
-        )
+        sections["compared"] = report.side_by_side(encoders | {"trained": encoder}, pair, device)
     return sections | report.feature_sections(encoder, source, device)

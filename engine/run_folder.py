@@ -19,7 +19,7 @@ from .recipes import flattened
 
 # Settings that leave the plan and the optimisation alone, so that they may change when a run resumes.
 FREE_SETTINGS = (
-    *("data", "val", "out", "threads", "compile", "cuda_graphs", "precision", "chunks"),
+    *("data", "val", "labels", "out", "threads", "compile", "cuda_graphs", "precision", "chunks"),
     *("loader", "loading", "augment", "monitor", "checkpoint"),
 )
 LOCK_WAIT_SECONDS = 5  # for the processes of a killed launch to save and go

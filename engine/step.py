@@ -103,7 +103,7 @@ class Stepper:
         skip = (~norm.isfinite()).float()
         if self._settings.clip_norm:
             nn.utils.clip_grads_with_norm_(self._parameters, self._settings.clip_norm, norm)
-        if self._continuing:
+        if self._continuing and self._continuing.clip_norm:
             nn.utils.clip_grad_norm_(self.method.backbone.parameters(), self._continuing.clip_norm)
         self.optimiser.found_inf = skip  # type: ignore[attr-defined]
         self.optimiser.step()

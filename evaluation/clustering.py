@@ -11,10 +11,10 @@ from torch import Tensor
 from ..files import replacing
 from ..methods.ops import contingency, kmeans, normalised_mutual_information, unit
 from ..pipelines.sources import Source
+from ..pipelines.tables import FORMULA_STARTS
 
 STARTS = 10
 ITERATIONS = 30
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def agreement(clusters: Tensor, labels: Tensor, matched: bool = True) -> dict[str, float]:

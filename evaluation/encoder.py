@@ -24,6 +24,10 @@ class Encoder(ABC):
     def description(self) -> dict[str, Any]:
         """JSON from which the encoder can be built again. Its `domain` names the kind of data."""
 
+    @abstractmethod
+    def embed(self, data: Path, device: torch.device) -> tuple[Tensor, list[str]]:
+        """The features of everything in `data`, and its names."""
+
     def save(self, path: Path) -> None:
         write_tensors(path, self.backbone.net.state_dict(), {"encoder": self.description()})
 
@@ -33,8 +37,9 @@ def saved_steps(run: Path) -> list[Path]:
     return sorted(run.glob("checkpoints/step-*.safetensors"))
 
 
-def read_weights(where: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """A backbone's weights and description, from a file, a finished run, or a running one's latest checkpoint."""
+def _weights_file(where: Path) -> Path:
+    if not where.exists():
+        raise UserError(f"{where} does not exist.")
     if where.is_dir():
         candidates = [*saved_steps(where), *where.glob(WEIGHTS_FILE)]
         if not candidates:
@@ -42,11 +47,20 @@ def read_weights(where: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         where = candidates[-1]
     if where.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt", ".pkl"):
         raise UserError(f"{where} is a pickle, which can run code when it is read. Convert it to safetensors first.")
-    tensors, description = read_tensors(where)
-    if "step" in description:
-        tensors = {
-            name.removeprefix(IN_CHECKPOINT): value for name, value in tensors.items() if name.startswith(IN_CHECKPOINT)
-        }
+    return where
+
+
+def stored_domain(where: Path) -> str:
+    """The kind of data. Files that viewmill did not write are taken to be for images."""
+    return read_tensors(_weights_file(where), prefix=None)[1].get("encoder", {}).get("domain", "images")
+
+
+def read_weights(where: Path, domain: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """A backbone's weights and description, from a file, a finished run, or a running one's latest checkpoint."""
+    if (found := stored_domain(where)) != domain:
+        raise UserError(f"{where} holds an encoder of {found}, not of {domain}.")
+    file = _weights_file(where)
+    tensors, description = read_tensors(file, IN_CHECKPOINT if "step" in read_tensors(file, prefix=None)[1] else "")
     return tensors, description.get("encoder", {})
 
 

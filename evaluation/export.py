@@ -26,6 +26,7 @@ SUFFIXES = {
     "detectron2": (".pth",),
     "transformers": (".safetensors",),
 }
+TARGETS = {"images": tuple(SUFFIXES), "text": ("sentence-transformers", "transformers")}
 ALL_SUFFIXES = {".pkl", ".bin", *(suffix for suffixes in SUFFIXES.values() for suffix in suffixes)}
 Reloaded = Callable[[Tensor], Tensor]
 
@@ -47,8 +48,30 @@ def preprocessing_card(encoder: ImageEncoder) -> dict[str, Any]:
     }
 
 
-def export(encoder: ImageEncoder, target: str, out: Path) -> list[Path]:
+def export(encoder: Any, target: str, out: Path) -> list[Path]:
     """`out` is a new folder, or a weights file, beside which the other files go. Returns all that were written."""
+    domain = encoder.description()["domain"]
+    if target not in (targets := TARGETS.get(domain, ())):
+        advice = f"Export it to {' or '.join(targets)}" if targets else "Write its features with `viewmill embed`"
+        raise UserError(f"An encoder of {domain} cannot be exported to {target}. {advice}.")
+    if domain == "images":
+        return _export_images(encoder, target, out)
+    with tempfile.TemporaryDirectory() as temporary:
+        encoder.write_for_sentence_transformers(Path(temporary))
+        files = [path for path in sorted(Path(temporary).rglob("*")) if path.is_file()]
+        return _deliver({path: out / path.relative_to(temporary) for path in files})
+
+
+def _deliver(places: dict[Path, Path]) -> list[Path]:
+    for place in places.values():
+        refuse_existing(place)
+    for path, place in places.items():
+        with replacing(place) as partial:
+            shutil.copyfile(path, partial)
+    return list(places.values())
+
+
+def _export_images(encoder: ImageEncoder, target: str, out: Path) -> list[Path]:
     is_file = out.suffix.lower() in ALL_SUFFIXES and target != "transformers"
     if is_file and out.suffix not in SUFFIXES[target]:
         raise UserError(f"An export to {target} is a folder, or a file that ends in {' or '.join(SUFFIXES[target])}.")
@@ -72,12 +95,7 @@ def export(encoder: ImageEncoder, target: str, out: Path) -> list[Path]:
         written = {path: (out.parent if is_file else out) / path.name for path in sorted(Path(temporary).iterdir())}
         if is_file:  # these would claim general names in a folder that is not ours
             written = {path: place for path, place in written.items() if path.name.startswith(weights.stem + ".")}
-        for place in written.values():
-            refuse_existing(place)
-        for path, place in written.items():
-            with replacing(place) as partial:
-                shutil.copyfile(path, partial)
-    return list(written.values())
+        return _deliver(written)
 
 
 def _network(encoder: ImageEncoder, library: str) -> dict[str, Any]:

@@ -1,24 +1,25 @@
 """Image encoders: untrained, from a run, or from a public model."""
 
-import json
-import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..errors import UserError, import_extra
-from ..models import vision
+from ..errors import UserError
+from ..models import hugging_face, vision
 from ..models.backbone import Backbone
 from ..models.networks import Front, FrontName
 from ..models.vision import Architecture
 from ..pipelines.feed import Preprocessing
 from ..pipelines.pixels import RGB, PixelFormat
+from ..pipelines.sources import open_source
 from ..pipelines.survey import Statistics
+from ..tensor_files import read_tensors
 from .encoder import Encoder, load_strictly, read_weights
+from .public import is_public, is_public_name, public_model
 
 IMAGENET = Preprocessing(RGB, Statistics((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 224, 0.875)
 CLASSIFIERS = ("fc.", "head.", "classifier.")
@@ -62,6 +63,12 @@ class ImageEncoder(Encoder):
         """The usual ones: CIFAR's for small views, and ImageNet's otherwise."""
         return 0.1 if self.preprocessing.size <= 64 else 0.07
 
+    def embed(self, data: Path, device: torch.device, block: int | None = None) -> tuple[Tensor, list[str]]:
+        from .features import embed
+
+        ids, features = embed(self, source := open_source(data), device, block=block)
+        return features, [source.name(image) for image in ids.tolist()]
+
     def description(self) -> dict[str, Any]:
         return {
             "domain": "images",
@@ -71,46 +78,39 @@ class ImageEncoder(Encoder):
         }
 
 
-def is_public_name(name: str) -> bool:
-    """`owner/model`, or timm's `model.tag`."""
-    return bool(re.fullmatch(r"[\w-]+/[\w.-]+|\w+\.[\w-]+", name)) and not name.endswith(".safetensors")
-
-
 def starting_weights(weights: str | None, backbone: str) -> str | None:
     """What a run starts from. A public model given as the backbone brings its weights."""
     return weights or (backbone if is_public_name(backbone) else None)
 
 
 def load_image_encoder(
-    where: str | Path, wanted: Preprocessing | None = None, backbone: str = "", network: nn.Module | None = None
+    where: str | Path,
+    wanted: Preprocessing | None = None,
+    backbone: str = "",
+    network: nn.Module | None = None,
+    size: int | None = None,
 ) -> ImageEncoder:
     """From a run, a safetensors file, or a public model's name or folder.
 
     A run that continues from the weights passes what it `wanted`: its view size is kept, and the weights'
     normalisation. Files that viewmill did not write need the `backbone`'s name.
     """
-    path = Path(where).expanduser()
-    if (path / "config.json").is_file() or (
-        not path.exists() and is_public_name(str(where)) and not Path(path.parts[0]).is_dir()
-    ):
-        encoder = _load_public(str(where), wanted)
-    elif not path.exists():
-        raise UserError(f"{where} does not exist.")
+    if is_public(where):
+        encoder = _load_public(where, wanted)
     else:
-        encoder = _load_file(path, wanted, backbone, network)
+        encoder = _load_file(Path(where).expanduser(), wanted, backbone, network)
     if wanted:
         own = encoder.preprocessing
         if own.format.channels != wanted.format.channels and (own.format, wanted.format) != (RGB, PixelFormat(1, 8)):
             raise UserError(f"{where} takes {own.format} images, but the data is {wanted.format}.")
         kept = own if own.format.bits == wanted.format.bits else wanted
         encoder.preprocessing = replace(wanted, format=kept.format, statistics=kept.statistics)
+    encoder.preprocessing = replace(encoder.preprocessing, size=size or encoder.preprocessing.size)
     return encoder.check_sizes()
 
 
 def _load_file(path: Path, wanted: Preprocessing | None, backbone: str, network: nn.Module | None) -> ImageEncoder:
-    tensors, description = read_weights(path)
-    if description.get("domain", "images") != "images":
-        raise UserError(f"{path} holds an encoder of {description['domain']}, not of images.")
+    tensors, description = read_weights(path, "images")
     if description:
         stored = description["preprocessing"]
         statistics = Statistics(*(tuple(stored["statistics"][key]) for key in ("mean", "std")))
@@ -130,23 +130,11 @@ def _load_file(path: Path, wanted: Preprocessing | None, backbone: str, network:
     return encoder
 
 
-def _load_public(name: str, wanted: Preprocessing | None) -> ImageEncoder:
-    from huggingface_hub import hf_hub_download
-
-    is_folder = Path(name).is_dir()
-    repository = name if is_folder or "/" in name else f"timm/{name}"
-
-    def fetch(file: str) -> Path:
-        return Path(name, file) if is_folder else Path(hf_hub_download(repository, file))
-
-    try:
-        config = json.loads(fetch("config.json").read_text())
-        if "pretrained_cfg" in config:
-            return _from_timm(config, fetch("model.safetensors"), wanted)
-        return _from_transformers(repository, json.loads(fetch("preprocessor_config.json").read_text()))
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise UserError(f"{name} is not a run, and cannot be loaded as a public model: {reason}") from error
+def _load_public(where: str | Path, wanted: Preprocessing | None) -> ImageEncoder:
+    with public_model(where) as model:
+        if "pretrained_cfg" in (config := model.json("config.json")):
+            return _from_timm(config, model.file("model.safetensors"), wanted)
+        return _from_transformers(model.repository, model.json("preprocessor_config.json"))
 
 
 def _from_timm(config: dict[str, Any], weights: Path, wanted: Preprocessing | None) -> ImageEncoder:
@@ -158,7 +146,7 @@ def _from_timm(config: dict[str, Any], weights: Path, wanted: Preprocessing | No
     preprocessing = Preprocessing(RGB, statistics, card["input_size"][-1], card.get("crop_pct", 0.875))
     if wanted and wanted.format not in (RGB, PixelFormat(1, 8)):
         preprocessing = wanted
-    read_weights(weights)  # refuses a damaged file by name
+    read_tensors(weights, prefix=None)  # refuses a damaged file by name
     name, channels = config["architecture"], preprocessing.format.channels
     card = {**card, "file": str(weights), "custom_load": False}
     given = {
@@ -171,14 +159,7 @@ def _from_timm(config: dict[str, Any], weights: Path, wanted: Preprocessing | No
 
 
 def _from_transformers(repository: str, card: dict[str, Any]) -> ImageEncoder:
-    transformers = import_extra("transformers", "pip install transformers")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    net, report = transformers.AutoModel.from_pretrained(
-        repository, use_safetensors=True, output_loading_info=True, dtype=torch.float32
-    )
-    if missing := [name for name in report["missing_keys"] if not name.startswith("pooler.")]:
-        raise UserError(f"{repository} lacks {len(missing)} of its model's weights, such as {missing[0]}.")
+    net = hugging_face.from_pretrained(repository)
 
     def side(entry: Any) -> int:
         return min(entry.values()) if isinstance(entry, dict) else entry
@@ -187,7 +168,5 @@ def _from_transformers(repository: str, card: dict[str, Any]) -> ImageEncoder:
     size = side(card["crop_size"]) if card.get("do_center_crop") else resized
     statistics = Statistics(tuple(card["image_mean"]), tuple(card["image_std"]))
     preprocessing = Preprocessing(RGB, statistics, size, card.get("crop_pct") or size / resized)
-    architecture = Architecture(
-        vision.TRANSFORMERS + repository, 3, json.loads(net.config.to_json_string(use_diff=False))
-    )
-    return ImageEncoder(vision.Transformers(vision.without_pooler(net)), architecture, preprocessing)
+    architecture = Architecture(vision.TRANSFORMERS + repository, 3, hugging_face.options_of(net))
+    return ImageEncoder(vision.Transformers(net), architecture, preprocessing)

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..methods.ops.tiled import products, row_tiles
+from ..devices import products
+from ..methods.ops.tiled import row_tiles
 from .features import Labelled
 
 QUERY_ROWS = 256

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..distributed import gather, ranks
+from ..distributed import gather
 
 
 class _StandIn(_BatchNorm):
@@ -65,12 +65,13 @@ class SharedBatchNorm(_StandIn):
         last = values.movedim(1, -1).to(self.running_mean.dtype)
         samples = last.flatten(0, -2)
         own_mean = samples.mean(0)
-        own = torch.stack([own_mean, (samples - own_mean).square().mean(0)])
-        means, variances = gather(own[None]).unbind(1)
-        mean, variance = means.mean(0), variances.mean(0) + means.var(0, correction=0)
+        own = torch.stack([own_mean, (samples - own_mean).square().mean(0), torch.full_like(own_mean, len(samples))])
+        means, variances, counts = gather(own[None]).unbind(1)  # ranks hold different numbers of a graph's nodes
+        count = counts.sum(0)
+        mean = (counts * means).sum(0) / count
+        variance = (counts * (variances + (means - mean).square())).sum(0) / count
         scale = torch.rsqrt(variance + self.eps) * (1 if self.weight is None else self.weight)
         output = (last - mean) * scale + (0 if self.bias is None else self.bias)
-        count = len(samples) * ranks()
         return output.to(values.dtype).movedim(-1, 1), mean, variance * count / (count - 1)
 
 

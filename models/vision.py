@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import UserError, import_extra
+from ..errors import UserError
+from . import hugging_face
 from .backbone import Backbone, average_pool
 from .networks import SMALL_WIDTHS, build_network
 
@@ -99,15 +100,6 @@ def create_timm(
     return create(**given), given
 
 
-def without_pooler(net: Any) -> Any:
-    """Its weights would get no gradient, which DDP does not allow. Nor would the token for masked patches."""
-    if isinstance(getattr(net, "pooler", None), nn.Module) and list(net.pooler.parameters()):
-        net.pooler = None
-    for name, parameter in net.named_parameters():
-        parameter.requires_grad_("mask_token" not in name)
-    return net
-
-
 def choose_architecture(name: str, channels: int, size: int) -> Architecture:
     if name == "small" or TORCHVISION_RESNET.fullmatch(name):
         return Architecture(name, channels)
@@ -131,9 +123,7 @@ def build(architecture: Architecture) -> Backbone:
     if name == "small" or TORCHVISION_RESNET.fullmatch(name):
         return (SmallNet if name == "small" else ResNet)(build_network("torchvision", name, channels, {}))
     if name.startswith(TRANSFORMERS):
-        transformers = import_extra("transformers", "pip install transformers")
-        config = transformers.AutoConfig.for_model(**architecture.options)
-        return Transformers(without_pooler(transformers.AutoModel.from_config(config)))
+        return Transformers(hugging_face.from_options(architecture.options))
     raise UserError("These weights belong to your own network. Pass it: viewmill.api.load_backbone(run, network).")
 
 

@@ -1,24 +1,29 @@
 """What a method receives each step."""
 
 from dataclasses import dataclass
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
+from typing_extensions import TypeVar
+
+Stack = TypeVar("Stack", bound=Any, default=Tensor)
 
 
 @dataclass(frozen=True)
-class Batch:
+class Batch(Generic[Stack]):
     """This rank's part of a step: a contiguous slice of the global batch."""
 
-    ids: Tensor  # (images,), positions in the data set
-    stacks: tuple[Tensor, ...]  # one per resolution: (views × images, channels, size, size), view by view
+    ids: Tensor  # (samples,), positions in the data set
+    # Views that can share a pass, one after another. For images, a resolution's (views × images, channels, size, size).
+    stacks: tuple[Stack, ...]
     seed: int = 0  # differs between steps and is equal on all ranks
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
-    def views(self) -> list[Tensor]:
+    def views(self) -> list[Stack]:
         """Each view on its own, in the recipe's order."""
         return [view for stack in self.stacks for view in stack.split(len(self))]
 

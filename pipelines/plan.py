@@ -5,6 +5,7 @@ Every loader, thread count and process count therefore sees the same views, and 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -12,8 +13,10 @@ from numpy.typing import NDArray
 
 from ..errors import UserError
 from . import boxes, colours
-from .randomness import Purpose, derived_seed, uniform
+from .randomness import Purpose, derived_seed, hashed, uniform
 from .views import View
+
+SEEDS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -39,19 +42,28 @@ class Order:
         self._epoch, self._shuffled = -1, np.empty(0, np.int64)
 
     def ids(self, step: int) -> NDArray[np.int64]:
+        return self.global_ids(step)[self.places]
+
+    def global_ids(self, step: int) -> NDArray[np.int64]:
         epoch, batch = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
             generator = np.random.default_rng(derived_seed(Purpose.ORDER, self.seed, epoch))
             self._epoch, self._shuffled = epoch, generator.permutation(self.size)
-        return self._shuffled[(batch * self.batch_size + self.places) % self.size]
+        return self._shuffled[(batch * self.batch_size + np.arange(self.batch_size)) % self.size]
 
     def begin(self, step: int) -> int:
         """Reseed torch for this step and rank, and return the step's seed that all ranks share."""
-        seed = derived_seed(Purpose.TORCH, self.seed, step, self.rank)
+        seed, shared = _step_seeds(self.seed, self.rank, step // SEEDS_AT_ONCE)[step % SEEDS_AT_ONCE]
         torch.default_generator.manual_seed(seed)  # torch.manual_seed records a stack trace for each idle device type
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed(seed)
-        return derived_seed(Purpose.SHARED, self.seed, step)
+        return shared
+
+
+@lru_cache(1)
+def _step_seeds(seed: int, rank: int, block: int) -> list[list[int]]:
+    steps = block * SEEDS_AT_ONCE + np.arange(SEEDS_AT_ONCE)
+    return (np.stack([hashed(Purpose.TORCH, seed, steps, rank), hashed(Purpose.SHARED, seed, steps)], 1) >> 1).tolist()
 
 
 class Sweep(Order):

@@ -35,7 +35,7 @@ def call_everything():
     for width in (128, 256):
         rows = torch.zeros(64, width)
         kernels.key_gradient(rows, rows, 0, kernels.attend(rows, rows, 0)[0], rows[:, 0])
-        kernels.queue_loss(rows, rows, rows, 0.1)
+        kernels.queue_loss(rows, rows, rows, 0.1, (torch.arange(64),) * 2)
     kernels.codes(torch.zeros(8, 3000), 0.05, 3, 8)
     kernels.swapped(torch.zeros(4, 2, 8), torch.zeros(2, 2, 8), 0.1)
 

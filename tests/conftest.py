@@ -10,6 +10,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 torch.set_num_threads(1)
 
+from held_support import write_data  # noqa: E402
 from support import write_classes  # noqa: E402
 
 
@@ -57,3 +58,16 @@ def real_data(tmp_path_factory):
         return root / name
 
     return unpack
+
+
+@pytest.fixture(scope="session")
+def held(tmp_path_factory):
+    """A folder of made-up sentences, graphs and interactions, with a tiny BERT."""
+    return write_data(tmp_path_factory.mktemp("held"))
+
+
+@pytest.fixture(scope="session")
+def real_files():
+    if "VIEWMILL_DATA" not in os.environ:
+        pytest.skip("set VIEWMILL_DATA for tests on real files")
+    return Path(os.environ["VIEWMILL_DATA"])

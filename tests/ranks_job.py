@@ -2,11 +2,13 @@
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 from safetensors.torch import save_file
 
+from held_support import HELD_METHODS, train_held
 from support import METHODS, train
 from viewmill.distributed import gather, own_rows, rank
 from viewmill.engine.step import Stepper
@@ -20,12 +22,14 @@ CASES = {name: (name, {}) for name in METHODS} | {
 }
 
 
-def record_all(data, out):
+def record_all(data, held, out):
     take_step, seen = Stepper.__call__, {}
 
     def recorded(self, batch, step):
         output = take_step(self, batch, step)
-        seen[f"{step}/ids"], seen[f"{step}/views"] = gather(batch.ids), gather(batch.views[-1].contiguous())
+        seen[f"{step}/ids"] = gather(batch.ids.contiguous())
+        if isinstance(batch.stacks[0], torch.Tensor):
+            seen[f"{step}/views"] = gather(batch.views[-1].contiguous())
         seen.update(
             {
                 f"{step}/{name}": each.grad.contiguous().clone()
@@ -44,6 +48,13 @@ def record_all(data, out):
             out / case,
             **SETTINGS | settings | ({"weights": str(out / settings["weights"])} if "weights" in settings else {}),
         )
+        if rank() == 0:
+            save_file(seen, out / case / "seen.safetensors")
+
+    for case in HELD_METHODS:
+        seen.clear()
+        with mock.patch("torch.nn.functional.dropout", lambda values, *_: values):
+            train_held(case, held, out / case, **SETTINGS | {"optimiser.lr": 0.01}, dropout=False)
         if rank() == 0:
             save_file(seen, out / case / "seen.safetensors")
 

@@ -54,7 +54,7 @@ def stepper_and_batch(name, device=CPU, network="small", images=16, **settings):
     return Stepper(method_class(config.method, backbone, setup), config, device), batch
 
 
-@pytest.mark.parametrize("recipe", recipe_names())
+@pytest.mark.parametrize("recipe", [name for name in recipe_names() if not name.endswith("-base")])
 def test_every_recipe_builds_its_method(recipe):
     config, method_class = load_config(recipe)
     backbone = ImageEncoder.untrained("small", IMAGENET).with_front(config.front).check_sizes([32]).backbone

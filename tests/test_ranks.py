@@ -15,6 +15,7 @@ from ranks_job import CASES
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from held_support import HELD_METHODS
 from support import ROOT, assert_identical, final_state, finish, free_port, launch, metrics, refusal
 from viewmill.engine.cli import main
 from viewmill.evaluation.encoder import saved_steps
@@ -23,15 +24,15 @@ TRAIN = ROOT / "train.py"
 
 
 @pytest.fixture(scope="module")
-def launches(folder, tmp_path_factory):
+def launches(folder, held, tmp_path_factory):
     outs = [tmp_path_factory.mktemp(f"ranks{ranks}") for ranks in (1, 2)]
     for ranks, out in enumerate(outs, 1):
-        finish(launch(ROOT / "tests/ranks_job.py", folder, out, ranks=ranks))
+        finish(launch(ROOT / "tests/ranks_job.py", folder, held, out, ranks=ranks))
     return outs
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in CASES if case != "lewel-b averaged norm"]
+    "case", [case for case in (*CASES, *HELD_METHODS) if case != "lewel-b averaged norm"]
 )  # its norms are per device
 def test_two_ranks_of_8_equal_one_of_16(launches, case):
     one, two = (out / case for out in launches)

@@ -4,55 +4,92 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from ...errors import UserError
 from .options import add_encoder, add_json, open_encoder, positive, show
 
 OPTIONS: dict[str, dict[str, Any]] = {
+    "untrained": {"action": "store_true", "help": "also score the same network with random weights"},
     "block": {"type": int, "help": "probe this block, counted from 1, instead of the output; 0 is the raw pixels"},
-    "k": {"type": positive, "help": "neighbours (200)"},
+    "k": {"type": positive, "help": "neighbours (200), or items in a list (20)"},
     "temperature": {"type": float, "help": "of their votes (0.07; 0.1 for views up to 64 px)"},
     "epochs": {"type": positive},
     "augmented": {"action": "store_true", "help": "train on fresh crops, as papers do, instead of cached features"},
     "percent": {"type": float, "nargs": "+", "help": "of the labels (1 10)"},
     "lr": {"type": float, "help": "the backbone's (0.0001)"},
+    "pooling": {"choices": ("first", "mean"), "help": "of the tokens (default: the encoder's own)"},
+    "labels": {"type": Path, "metavar": "FILE", "help": "a table of ids and labels, if the data has none"},
+    "seed": {"type": int, "help": "of the folds (0)"},
+    "columns": {"nargs": 2, "metavar": ("USER", "ITEM"), "help": "by heading or number (default: found)"},
 }
+# Protocol → the kind of data, what it is, and its options.
 PROTOCOLS = {
-    "knn": ("weighted nearest neighbours", "block", "k", "temperature"),
-    "linear": ("a linear probe, at many rates in one pass", "block", "epochs", "augmented"),
-    "finetune": ("fine-tuning on a share of the labels", "percent", "epochs", "lr"),
-    "cluster": ("k-means against the labels: ACC, NMI and ARI", "block"),
-    "segment": ("a linear probe on pixels: mean IoU", "block", "epochs"),
-    "detect": ("Faster or Mask R-CNN on VOC or COCO annotations: mAP", "epochs", "lr"),
+    "knn": ("images", "weighted nearest neighbours", "untrained", "block", "k", "temperature"),
+    "linear": ("images", "a linear probe, at many rates in one pass", "untrained", "block", "epochs", "augmented"),
+    "finetune": ("images", "fine-tuning on a share of the labels", "untrained", "percent", "epochs", "lr"),
+    "cluster": ("images", "k-means against the labels: ACC, NMI and ARI", "untrained", "block"),
+    "segment": ("images", "a linear probe on pixels: mean IoU", "untrained", "block", "epochs"),
+    "detect": ("images", "Faster or Mask R-CNN on VOC or COCO annotations: mAP", "untrained", "epochs", "lr"),
+    "sts": ("text", "Spearman's correlation of cosines with scored pairs of sentences", "pooling"),
+    "probe": ("text", "a linear probe on labelled sentences", "pooling"),
+    "folds": (
+        "graphs",
+        "10-fold accuracy on labelled graphs or nodes, beside the untrained network's",
+        "labels",
+        "seed",
+    ),
+    "rank": ("interactions", "Recall and NDCG of top-k lists, beside those of the most popular items", "k", "columns"),
 }
 WHOLE_PICTURES = ("segment", "detect")  # for these, --size is the shorter side
+NOTHING_TO_FIT = ("sts", "folds", "rank")  # these score --val if it is given, and otherwise --data
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_subparsers(dest="kind", required=True, metavar="PROTOCOL")
-    for kind, (meaning, *names) in PROTOCOLS.items():
-        protocol = kinds.add_parser(kind, help=meaning, description=meaning)
-        add_encoder(protocol)
-        protocol.add_argument("--data", type=Path, required=True, metavar="TRAIN")
-        protocol.add_argument("--val", type=Path, metavar="TEST", help="default: a part of --data")
-        protocol.add_argument(
-            "--untrained", action="store_true", help="also score the same network with random weights"
-        )
+    for kind, (domain, meaning, *names) in PROTOCOLS.items():
+        protocol = kinds.add_parser(kind, help=f"{domain}: {meaning}", description=meaning)
+        add_encoder(protocol, images=domain == "images")
+        if kind in NOTHING_TO_FIT:
+            protocol.add_argument("--data", type=Path, metavar="PATH", help="what to score")
+            protocol.add_argument("--val", type=Path, metavar="PATH", help="scored in place of --data")
+        else:
+            protocol.add_argument("--data", type=Path, required=True, metavar="TRAIN")
+            protocol.add_argument("--val", type=Path, metavar="TEST", help="default: a part of --data")
         for name in names:
             protocol.add_argument(f"--{name}", default=argparse.SUPPRESS, **OPTIONS[name])
         add_json(protocol)
 
 
 def run(options: argparse.Namespace) -> None:
+    from ...evaluation import other_protocols
     from ...evaluation.encoder import default_device
-    from ...evaluation.protocols import open_protocol
+    from ...evaluation.loading import domain_of
     from ..run_folder import record_evaluation
 
     own = {name: getattr(options, name) for name in OPTIONS if hasattr(options, name)}
+    if not (options.data or options.val):
+        raise UserError("--data is required.")
+    if (domain := domain_of(options.encoder)) != PROTOCOLS[options.kind][0]:
+        fitting = ", ".join(kind for kind, (wanted, *_) in PROTOCOLS.items() if wanted == domain)
+        raise UserError(f"{options.encoder} holds an encoder of {domain}. Its protocols are: {fitting}.")
+    if domain == "images":
+        result = _score_images(options, own)
+    else:
+        data = (options.val or options.data,) if options.kind in NOTHING_TO_FIT else (options.data, options.val)
+        result = getattr(other_protocols, options.kind)(options.encoder, *data, default_device(), **own)
+    show(result, options.json)
+    settings = {name: str(value) if isinstance(value, Path) else value for name, value in own.items()}
+    record_evaluation(
+        Path(options.encoder), options.kind, {"data": str(options.val or options.data), **settings, **result}
+    )
+
+
+def _score_images(options: argparse.Namespace, own: dict[str, Any]) -> dict[str, Any]:
+    from ...evaluation.encoder import default_device
+    from ...evaluation.protocols import open_protocol
+
+    untrained = own.pop("untrained", False)
     if options.kind in WHOLE_PICTURES and options.size:
         own["size"], options.size = options.size, None
-    encoder = open_encoder(options)
+    encoder: Any = open_encoder(options)
     protocol = open_protocol(options.kind, options.data, options.val, default_device(), own)
-    result = protocol.score(encoder)
-    if options.untrained:
-        result["untrained"] = protocol.score(protocol.baseline(encoder))
-    show(result, options.json)
-    record_evaluation(Path(options.encoder), options.kind, {"data": str(options.val or options.data), **own, **result})
+    return protocol.score(encoder) | ({"untrained": protocol.score(protocol.baseline(encoder))} if untrained else {})

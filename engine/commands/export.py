@@ -8,7 +8,11 @@ from .options import add_encoder, open_encoder
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     add_encoder(parser)
-    parser.add_argument("--to", required=True, choices=("torchvision", "timm", "onnx", "detectron2", "transformers"))
+    parser.add_argument(
+        "--to",
+        required=True,
+        choices=("torchvision", "timm", "onnx", "detectron2", "transformers", "sentence-transformers"),
+    )
     parser.add_argument("--out", type=Path, required=True, metavar="PATH", help="a folder, or the weights file")
 
 

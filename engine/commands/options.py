@@ -2,16 +2,12 @@
 
 import argparse
 import json
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...errors import UserError
 
-if TYPE_CHECKING:
-    from ...evaluation.image_encoder import ImageEncoder
-
 # Taken as typed: YAML would read a folder named 007 or `no` as something else.
-TEXT_SETTINGS = ("data", "val", "out", "weights", "backbone")
+TEXT_SETTINGS = ("data", "val", "out", "weights", "backbone", "columns", "labels", "synonyms", "stop_words")
 
 
 def add_recipe(parser: argparse.ArgumentParser) -> None:
@@ -29,20 +25,17 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--label-column", metavar="NAME", help="of a CSV or Parquet file that has several")
 
 
-def add_encoder(parser: argparse.ArgumentParser) -> None:
+def add_encoder(parser: argparse.ArgumentParser, images: bool = True) -> None:
     parser.add_argument("encoder", metavar="RUN", help="a run, a safetensors file, or a public model's name")
-    parser.add_argument("--backbone", default="", metavar="NAME", help="for weights that viewmill did not write")
-    parser.add_argument("--size", type=positive, metavar="PIXELS", help="of the images (default: as in training)")
+    if images:
+        parser.add_argument("--backbone", default="", metavar="NAME", help="for weights that viewmill did not write")
+        parser.add_argument("--size", type=positive, metavar="PIXELS", help="of the images (default: as in training)")
 
 
-def open_encoder(options: argparse.Namespace) -> "ImageEncoder":
-    from ...evaluation.image_encoder import load_image_encoder
+def open_encoder(options: argparse.Namespace) -> Any:
+    from ...evaluation.loading import load_encoder
 
-    encoder = load_image_encoder(options.encoder, backbone=options.backbone)
-    if options.size:
-        encoder.preprocessing = replace(encoder.preprocessing, size=options.size)
-        encoder.check_sizes()
-    return encoder
+    return load_encoder(options.encoder, backbone=options.backbone, size=options.size)
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -53,6 +46,12 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be 1 or more")
     return int(text)
+
+
+def share(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError("must be from 0 to 1")
+    return float(text)
 
 
 def parse_settings(words: list[str]) -> dict[str, Any]:

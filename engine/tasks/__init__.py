@@ -6,9 +6,16 @@ from .base import Task
 
 __all__ = ["Task", "find_task"]
 
-TASKS = {"images": "ImageTask"}
+TASKS = {
+    "images": ("images", "ImageTask"),
+    "text": ("text", "TextTask"),
+    "graphs": ("graphs", "GraphTask"),
+    "walks": ("graphs", "WalkTask"),
+    "interactions": ("interactions", "InteractionTask"),
+}
 
 
 def find_task(domain: str) -> type[Task]:
     """Imported on demand, so that one kind of data never loads another's libraries."""
-    return getattr(import_module(f".{domain}", __name__), TASKS[domain])
+    module, name = TASKS[domain]
+    return getattr(import_module(f".{module}", __name__), name)

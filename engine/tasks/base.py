@@ -40,9 +40,9 @@ class Task(ABC):
     @abstractmethod
     def fingerprint(self) -> str: ...
 
+    @abstractmethod
     def open_loader(self, scratch: Path) -> str:
         """Get ready to give batches, and say how they will be made."""
-        return "the data is held on the device"
 
     @abstractmethod
     def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Any]: ...

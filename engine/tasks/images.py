@@ -81,7 +81,7 @@ def open_feed(
     )
 
 
-def _scored_on(train: Source, val: Source | None) -> LabelledPair | None:
+def scored_on(train: Source, val: Source | None) -> LabelledPair | None:
     """Beside unlabelled training data, a validation set is scored within itself."""
     for source in filter(None, (train, val)):
         source.require_random_access()
@@ -103,7 +103,7 @@ class ImageTask(Task):
         self.source = open_source(config.data)
         self.samples, self.labels = len(self.source), torch.tensor(self.source.labels)
         self.views = tuple(each.count for each in by_resolution(config.views.values()))
-        self._pair = _scored_on(self.source, open_source(config.val) if config.val else None)
+        self._pair = scored_on(self.source, open_source(config.val) if config.val else None)
 
         wanted = preprocessing_for(config, self.source)
         start = starting_weights(config.weights, config.backbone)

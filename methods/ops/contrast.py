@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 from ...distributed import gather, rank
 from .backend import backend_for
 from .precision import full_precision, unit
+from .tiled import Ids
 
 
 class _LogPartition(torch.autograd.Function):
@@ -57,21 +58,24 @@ def batch_infonce(queries: Tensor, keys: Tensor, temperature: float, negatives: 
 
 class _QueueInfoNCE(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, keys: Tensor, negatives: Tensor, temperature: float) -> Tensor:
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, negatives: Tensor, temperature: float, ids: Ids) -> Tensor:
         # The gradient is complete already, so the queue may be overwritten before backward.
-        loss, ctx.gradient = backend_for(queries).queue_loss(queries, keys, negatives, temperature)
+        loss, ctx.gradient = backend_for(queries).queue_loss(queries, keys, negatives, temperature, ids)
         return loss
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        return upstream * ctx.gradient, None, None, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return upstream * ctx.gradient, None, None, None, None
 
 
 @full_precision
-def queue_infonce(queries: Tensor, keys: Tensor, negatives: Tensor, temperature: float) -> Tensor:
-    """MoCo's loss: query i picks key i from among the unit rows of `negatives`. Only queries get gradients."""
+def queue_infonce(queries: Tensor, keys: Tensor, negatives: Tensor, temperature: float, ids: Ids = None) -> Tensor:
+    """MoCo's loss: query i picks key i from among the unit rows of `negatives`. Only queries get gradients.
+
+    With `ids`, those of the queries and of the negatives, a query leaves out the negatives that have its own.
+    """
     if queries.ndim != 2 or keys.shape != queries.shape or negatives.shape[1:] != queries.shape[1:]:
         raise ValueError("Each query needs one key, and queries, keys and negatives must be rows of one width.")
     others = (rows.detach().to(queries.dtype).contiguous() for rows in (keys, negatives))
-    return _QueueInfoNCE.apply(queries.contiguous(), *others, temperature)
+    return _QueueInfoNCE.apply(queries.contiguous(), *others, temperature, ids)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...devices import products
 from .precision import full_precision, unit
-from .tiled import products, row_tiles
+from .tiled import row_tiles
 
 NUDGE = 1 / 1024
 

@@ -8,11 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...buffers import Buffers
+from ...devices import products
 
 LOG2_E = math.log2(math.e)  # torch's exp2 is three times as fast as its exp on the CPU
 _BUFFERS = Buffers(largest_kept=2**27)
 TILE_ROWS = 1024
 TILE_VALUES = 2**19
+Ids = tuple[Tensor, Tensor] | None  # of the queries and of the keys; a query leaves out the keys that have its id
 LOWEST = -1e30  # stands for −∞ where a difference of two would be NaN
 
 
@@ -24,16 +26,6 @@ def row_tiles(matrix: Tensor, width: int | None = None) -> Iterator[slice]:
     """Runs of rows that fill a tile: a cache-sized one on the CPU, and one worth a launch on a GPU."""
     values = TILE_VALUES * (2 if matrix.device.type == "cpu" else 128)
     return _spans(len(matrix), 2 ** max(values // (width or matrix.shape[1]), 1).bit_length() // 2)
-
-
-def products(rows: Tensor, others: Tensor, bias: Tensor | None = None) -> Tensor:
-    """rows @ others.T + bias. `others` should be the smaller matrix.
-
-    On the CPU this is a 1×1 convolution, which goes to oneDNN. A plain product goes to MKL, at half the speed on AMD.
-    """
-    if rows.device.type != "cpu" or rows.dtype != torch.float32:
-        return F.linear(rows, others, bias)
-    return F.conv2d(rows[None, None].permute(0, 3, 1, 2), others[..., None, None], bias)[0, :, 0].T
 
 
 def _logit_tiles(queries: Tensor, keys: Tensor, own: int | None) -> Iterator[tuple[slice, slice, Tensor]]:
@@ -48,11 +40,13 @@ def _logit_tiles(queries: Tensor, keys: Tensor, own: int | None) -> Iterator[tup
             yield rows, columns, logits
 
 
-def attend(queries: Tensor, keys: Tensor, own: int | None) -> tuple[Tensor, Tensor]:
+def attend(queries: Tensor, keys: Tensor, own: int | None, ids: Ids = None) -> tuple[Tensor, Tensor]:
     """Each query's log Σ exp(q·k), and its gradient: the mean of the keys under the softmax."""
     peak, total = queries.new_full((len(queries), 1), LOWEST), queries.new_zeros(len(queries), 1)
     weighted = torch.zeros_like(queries)
     for rows, columns, logits in _logit_tiles(queries, keys, own):
+        if ids is not None:
+            logits.masked_fill_(ids[0][rows, None] == ids[1][columns], -torch.inf)
         new_peak = torch.maximum(peak[rows], logits.amax(1, keepdim=True))
         shrink = (peak[rows] - new_peak).exp2_()
         logits.sub_(new_peak).exp2_()
@@ -62,11 +56,11 @@ def attend(queries: Tensor, keys: Tensor, own: int | None) -> tuple[Tensor, Tens
     return (peak / LOG2_E + total.log())[:, 0], weighted / total.clamp_min(1)
 
 
-def queue_loss(queries: Tensor, keys: Tensor, negatives: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def queue_loss(queries: Tensor, keys: Tensor, negatives: Tensor, temperature: float, ids: Ids) -> tuple[Tensor, Tensor]:
     """MoCo's mean loss, and its gradient with respect to the queries as they were before normalisation."""
     lengths, keys = queries.norm(dim=1, keepdim=True).clamp_min(1e-12), F.normalize(keys)
     directions = queries / lengths
-    log_sums, means = attend(directions / temperature, negatives, None)
+    log_sums, means = attend(directions / temperature, negatives, None, ids)
     margins = log_sums - (directions * keys).sum(1) / temperature
     pull = margins.sigmoid()[:, None] * (means - keys)
     along = (pull * directions).sum(1, keepdim=True)

@@ -2,17 +2,13 @@
 
 import csv
 import os
-from collections import Counter
 from pathlib import Path
-from unicodedata import normalize
 
 from ...errors import UserError
-from ..tables import DELIMITERS, Row, read_text, split_rows
+from ..tables import DELIMITERS, LABEL_HEADINGS, WHOLE_LINE, Row, heading, one_spelling, read_text, split_rows
 from .base import is_image_name
 from .folder import Files
 
-LABEL_HEADINGS = ("label", "labels", "class", "class_name", "classname", "category", "target")
-WHOLE_LINE = "\0"
 PROBE_CHARACTERS = 20_000
 
 
@@ -32,25 +28,18 @@ def open_listing(path: Path, label_column: str | None = None) -> Files:
         if not is_image_name(_cell(cells, column)):
             raise UserError(f"{path}, line {line}: {_cell(cells, column)!r} is not the name of an image file.")
 
-    labels = _find_labels(path, [heading.lower() for heading in header], rows, column, label_column)
+    labels = _find_labels(path, [cell.lower() for cell in header], rows, column, label_column)
     names = [_portable(cells[column]) for _, cells in rows]
     return Files(
         path,
         path.parent,
         names,
-        [None] * len(rows) if labels is None else _one_spelling([_cell(cells, labels) for _, cells in rows]),
+        [None] * len(rows) if labels is None else one_spelling([_cell(cells, labels) for _, cells in rows]),
     )
 
 
 def _cell(cells: list[str], column: int) -> str:
     return cells[column] if column < len(cells) else ""
-
-
-def _one_spelling(labels: list[str]) -> list[str]:
-    """`Cat` and `cat` are one class, under its commonest spelling. Single letters keep their case."""
-    keys = {label: normalize("NFKC", label).casefold() if len(label) > 1 else label for label in set(labels)}
-    spellings = {keys[label]: label for label, _ in reversed(Counter(labels).most_common())}
-    return [spellings[keys[label]] for label in labels]
 
 
 def _portable(name: str) -> str:
@@ -81,7 +70,7 @@ def _find_labels(path: Path, header: list[str], rows: list[Row], paths: int, cho
         if chosen.lower() not in header:
             raise UserError(f"{path} has no column {chosen!r}. Its header is: {', '.join(header) or 'missing'}.")
         return header.index(chosen.lower())
-    named = [column for column, heading in enumerate(header) if heading in LABEL_HEADINGS and column != paths]
+    named = [column for column, cell in enumerate(header) if heading(cell) in LABEL_HEADINGS and column != paths]
     filled = {column for _, cells in rows for column, cell in enumerate(cells) if cell} - {paths}
     # A column that never repeats a value numbers the rows; it is no label.
     repeating = [

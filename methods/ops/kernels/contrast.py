@@ -68,6 +68,8 @@ def _product(left, right):
 def attend_kernel(
     queries,
     keys,
+    query_ids,
+    key_ids,
     log_sums,
     means,
     count,
@@ -91,6 +93,11 @@ def attend_kernel(
         columns = part * share + start + tl.arange(0, STEP)
         key = _load_rows(keys, columns, key_count, width, WIDTH)
         counted = (columns < key_count)[None, :] & (columns[None, :] != rows[:, None] + own)
+        if key_ids is not None:
+            counted &= (
+                tl.load(query_ids + rows, rows < count)[:, None]
+                != tl.load(key_ids + columns, columns < key_count)[None, :]
+            )
         logits = tl.where(counted, _product(query, tl.trans(key)), -float("inf"))
         new_peak = tl.maximum(peak, tl.max(logits, 1))
         shrink, weights = tl.exp(peak - new_peak), tl.exp(logits - new_peak[:, None])
@@ -164,14 +171,29 @@ def _fits(keys: Tensor) -> bool:
     return keys.shape[1] <= WIDEST_EMBEDDING and len(keys) > 0
 
 
-def _attend_in_parts(queries: Tensor, keys: Tensor, own: int | None, length: float | None) -> tuple[Tensor, Tensor]:
+def _attend_in_parts(
+    queries: Tensor, keys: Tensor, own: int | None, length: float | None, ids: tiled.Ids = None
+) -> tuple[Tensor, Tensor]:
     (count, width), key_count, tile = queries.shape, len(keys), tile_for(queries)
     blocks = -(-count // tile.rows)
     share = tile.step * -(-key_count // (tile.step * -(-PROGRAMS_WANTED // blocks)))
     parts = -(-key_count // share)
     log_sums, means = queries.new_empty(parts, count), queries.new_empty(parts, count, width)
     own = -count if own is None else own  # a diagonal that misses the matrix
-    arguments = queries, keys, log_sums, means, count, key_count, width, own, share, length, *tile[:3]
+    arguments = (
+        queries,
+        keys,
+        *(ids or (None, None)),
+        log_sums,
+        means,
+        count,
+        key_count,
+        width,
+        own,
+        share,
+        length,
+        *tile[:3],
+    )
     attend_kernel[blocks, parts](*arguments, num_warps=tile.warps, num_stages=tile.stages)
     return log_sums, means
 
@@ -185,11 +207,13 @@ def attend(queries: Tensor, keys: Tensor, own: int | None) -> tuple[Tensor, Tens
     return log_sums.logsumexp(0), means.mul_(log_sums.softmax(0)[..., None]).sum(0)
 
 
-def queue_loss(queries: Tensor, keys: Tensor, negatives: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def queue_loss(
+    queries: Tensor, keys: Tensor, negatives: Tensor, temperature: float, ids: tiled.Ids
+) -> tuple[Tensor, Tensor]:
     """Two launches: at the usual sizes, launching takes longer than the arithmetic."""
     if not _fits(negatives):
-        return tiled.queue_loss(queries, keys, negatives, temperature)
-    log_sums, means = _attend_in_parts(queries, negatives, None, 1 / temperature)
+        return tiled.queue_loss(queries, keys, negatives, temperature, ids)
+    log_sums, means = _attend_in_parts(queries, negatives, None, 1 / temperature, ids)
     parts, count, width = means.shape
     losses, gradient = queries.new_empty(count), torch.empty_like(queries)
     sizes = count, parts, width, 1 / temperature, 1 << (width - 1).bit_length(), 1 << (parts - 1).bit_length()

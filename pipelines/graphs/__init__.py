@@ -1,0 +1,1 @@
+"""Graphs: reading them, and the edits and walks that make views."""

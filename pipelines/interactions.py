@@ -1,0 +1,100 @@
+"""Pairs of a user and an item: reading them, SGL's views of their graph, and triples for the ranking loss."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from ..errors import UserError
+from ..ragged import Ragged, Sparse, counting, normalised
+from ..settings import Settings
+from .batch import Batch
+from .held import Draw, HeldFeed
+from .plan import Order
+from .tables import heading, read_table
+
+_USERS = ("user", "customer", "member", "visitor", "reviewer", "client", "account", "listener", "buyer")
+_ITEMS = ("item", "product", "movie", "artist", "song", "track", "book", "article", "business", "video", "game")
+USER_HEADINGS = ("uid", *(name + ending for name in _USERS for ending in ("", "id", "name")))
+ITEM_HEADINGS = ("iid", "sku", "asin", "isbn", *(name + ending for name in _ITEMS for ending in ("", "id")))
+
+
+def read_pairs(path: Path, columns: Sequence[str] = ()) -> tuple[list[str], list[str]]:
+    """The user and the item of each pair. A row is a pair; or, if rows differ in length, a user and all their items."""
+    names = (heading(name) for name in columns if not name.isdecimal())
+    table = read_table(path.expanduser(), (*USER_HEADINGS, *ITEM_HEADINGS, *names))
+    if table.is_ragged and not columns:
+        if faulty := [line for line, cells in table.rows if not all(cells)]:
+            raise table.fault(faulty[0], "an id is missing")
+        pairs = [(user, item) for _, (user, *items) in table.rows for item in items]
+        return [user for user, _ in pairs], [item for _, item in pairs]
+    users, items = table.chosen(columns) or table.pair(USER_HEADINGS, ITEM_HEADINGS, "'user' and 'item'")
+    return table.column(users, "user"), table.column(items, "item")
+
+
+class GraphDrops(Settings):
+    drop: Literal["edges", "nodes", "layers"] = "edges"  # `layers` drops other edges in each layer
+    ratio: float = Field(0.1, ge=0, lt=1)
+
+
+@dataclass(frozen=True)
+class Triples(Batch[list[Sparse]]):
+    """`stacks` holds the two views, each a matrix for each layer. Users and items are numbered as the graph's nodes."""
+
+    _: KW_ONLY
+    nodes: Tensor  # (3, triples): users, items that they have, and items that they lack
+    distinct: list[tuple[Tensor, Tensor]]  # among the users, and among the items that they have; each with its count
+
+
+class TripleFeed(HeldFeed):
+    def __init__(self, links: Ragged, users: int, layers: int, settings: GraphDrops) -> None:
+        """`links` has the neighbours of the users, then those of the items."""
+        self.links, self.device, self.settings = links, links.values.device, settings
+        self._users, self._items, self._layers, self._pairs = users, len(links) - users, layers, len(links.values) // 2
+        self._choosy = (links.counts[:users] < self._items).nonzero()[:, 0]
+        if not len(self._choosy):
+            raise UserError("Every user has every item, which leaves nothing to rank.")
+        # The number of items that a user lacks below each that they have, offset so that all users share one search.
+        self._gaps = (links.owners * self._items + links.values - users - links.places)[: self._pairs]
+        # For each entry, its pair: the users' entries are the pairs, and the items' are the same in another order.
+        self._pair_of = torch.cat(
+            [counting(self._pairs, links.values), links.values[: self._pairs].argsort(stable=True)]
+        )
+
+    def steps_at_once(self, order: Order) -> int:
+        return order.steps_per_epoch  # which is how long the views last
+
+    def _view(self, draw: Draw) -> list[Sparse]:
+        distinct = self._layers if self.settings.drop == "layers" else 1
+        return [normalised(self.links, self._kept(draw)) for _ in range(distinct)] * (self._layers // distinct)
+
+    def _kept(self, draw: Draw) -> Tensor:
+        settings = self.settings
+        if settings.drop != "nodes":
+            return (draw.order(self._pairs) < int((1 - settings.ratio) * self._pairs)).index_select(0, self._pair_of)
+        nodes = torch.cat([draw.order(count) >= int(settings.ratio * count) for count in (self._users, self._items)])
+        return self.links.spread(nodes) & nodes.index_select(0, self.links.values)
+
+    def make(self, ids: Tensor, own: slice, draw: Draw) -> list[Triples]:
+        """Users are drawn uniformly, so `ids` gives only their number."""
+        users = self._choosy.take(draw.below(torch.full_like(ids, len(self._choosy))))
+        counts, starts = self.links.counts.take(users), self.links.offsets.take(users)
+        liked, lacked = self.links.values.take(starts + draw.below(counts)), draw.below(self._items - counts)
+        skipped = torch.searchsorted(self._gaps, users * self._items + lacked, right=True) - starts
+        nodes, views = (
+            torch.stack([users, liked, self._users + lacked + skipped], 1),
+            (self._view(draw), self._view(draw)),
+        )
+        return [
+            Triples(own_ids, views, nodes=triples, distinct=[_distinct(triples[0]), _distinct(triples[1])])
+            for own_ids, triples in zip(ids[:, own], nodes[..., own], strict=True)
+        ]
+
+
+def _distinct(nodes: Tensor) -> tuple[Tensor, Tensor]:
+    present = (counts := nodes.bincount()).nonzero()[:, 0]
+    return present, counts.index_select(0, present)

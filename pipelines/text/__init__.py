@@ -1,0 +1,1 @@
+"""Sentences: reading them, their tokens, and the edits that make views."""

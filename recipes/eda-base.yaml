@@ -1,0 +1,2 @@
+base: simcse-base
+views: {eda: 0.1}

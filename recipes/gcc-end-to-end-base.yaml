@@ -1,0 +1,4 @@
+base: gcc-base
+steps: 200
+batch_size: 256
+method: {queue: 0}

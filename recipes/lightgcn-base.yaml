@@ -1,0 +1,2 @@
+base: sgl-base
+method: {contrast_weight: 0}

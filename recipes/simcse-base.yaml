@@ -1,0 +1,2 @@
+base: parts/text
+method: {name: simcse}
