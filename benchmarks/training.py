@@ -1,6 +1,8 @@
 """Images a second through whole training steps: our loop, the same fed ready-made views, and lightly's usual loop."""
 
+import math
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import repeat
@@ -20,6 +22,7 @@ from viewmill.models import vision
 from viewmill.pipelines.sources import open_source
 
 READY = f"{OURS}, ready-made views"
+WARMUP_SHARE = 0.04
 # Case → its recipe, its data, and its batch on a GPU and on a CPU.
 CASES = {
     "simclr-tiny": ("cifar10", 256, 256),
@@ -42,8 +45,13 @@ def ours(recipe: str, settings: dict[str, Any], ready_made: bool, tick: Tick) ->
     training.run()
 
 
-def lightly(recipe: str, files: list[str], batch_size: int, tick: Tick) -> None:
-    """Our backbone, precision and memory format, with lightly's transforms, heads and losses."""
+def lightly(
+    recipe: str, files: list[str], batch_size: int, tick: Tick, transform: Any = None, seconds: float | None = None
+) -> nn.Module:
+    """Our backbone, precision and memory format, with lightly's transforms, heads and losses.
+
+    Given `seconds`, it follows the recipe's optimiser and schedule over that time, and returns the backbone.
+    """
     from lightly.loss import NTXentLoss, SwaVLoss
     from lightly.models import modules
     from lightly.transforms import SimCLRTransform
@@ -52,23 +60,26 @@ def lightly(recipe: str, files: list[str], batch_size: int, tick: Tick) -> None:
     torch.backends.cudnn.benchmark = True
     backbone = vision.build(vision.Architecture(config.backbone))
     vision.measure_width(backbone, 3, [32])
-    head = (
-        modules.SwaVProjectionHead(backbone.width)
-        if swav
-        else modules.SimCLRProjectionHead(backbone.width, backbone.width)
-    )
+    width = backbone.width
+    head = modules.SwaVProjectionHead(width) if swav else modules.SimCLRProjectionHead(width, width)
     prototypes = modules.SwaVPrototypes() if swav else nn.Identity()
     model = nn.ModuleList([backbone, head, prototypes]).to(device, memory_format=torch.channels_last)
     crops = peers.MULTI_CROP if swav else peers.TWO_VIEWS
-    transform = (
-        peers.lightly_transform(crops)
-        if recipe.endswith("imagenet")
-        else SimCLRTransform(32, cj_strength=0.5, gaussian_blur=0.0)
-    )
-    criterion, dtype = SwaVLoss() if swav else NTXentLoss(), DTYPES[choose_precision("auto")]
-    optimiser = torch.optim.AdamW(model.parameters(), fused=True)
+    small = SimCLRTransform(32, cj_strength=0.5, gaussian_blur=0.0)
+    transform = transform or (peers.lightly_transform(crops) if recipe.endswith("imagenet") else small)
+    criterion, dtype = SwaVLoss() if swav else NTXentLoss(config.method.temperature), DTYPES[choose_precision("auto")]
+    groups = [
+        {"params": [each for each in model.parameters() if (each.ndim > 1) == decayed], "weight_decay": decay}
+        for decayed, decay in ((True, config.optimiser.weight_decay), (False, 0))
+    ]
+    optimiser, started = torch.optim.AdamW(groups, fused=True), time.perf_counter()
 
     for views in peers.epochs(peers.Job(files, crops, batch_size), lambda file: transform(peers.open_rgb(file))):
+        if seconds:
+            if (progress := (time.perf_counter() - started) / seconds) >= 1:
+                break
+            for group in optimiser.param_groups:
+                group["lr"] = config.optimiser.lr * min(progress / WARMUP_SHARE, (1 + math.cos(math.pi * progress)) / 2)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             outputs = [head(backbone(view.contiguous(memory_format=torch.channels_last))) for view in views]
             if swav:
@@ -79,6 +90,7 @@ def lightly(recipe: str, files: list[str], batch_size: int, tick: Tick) -> None:
         loss.backward()
         optimiser.step()
         tick(batch_size)
+    return backbone
 
 
 def main() -> None:

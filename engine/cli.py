@@ -1,6 +1,7 @@
 """The `viewmill` command."""
 
 import argparse
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ COMMANDS = (
     "doctor",
     "demo",
 )
+COLLECT_AFTER = 200_000  # new objects; at the usual 700, the collector takes a third of the time that imports do
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -38,6 +40,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(words: Sequence[str] | None = None) -> None:
+    gc.set_threshold(COLLECT_AFTER)
     options, rest = build_parser().parse_known_args(words)
     try:
         if options.settings is not None:

@@ -44,6 +44,9 @@ class Config(Settings):
     monitor: Monitoring = Monitoring()
     checkpoint: Saving = Saving()
 
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.steps or self.epochs * steps_per_epoch
+
 
 def _explain(error: ValidationError, prefix: str) -> UserError:
     lines = []

@@ -49,7 +49,7 @@ class Training:
         torch.manual_seed(config.seed)
         self.task = find_task(method_class.domain)(config, self.device, DTYPES[self.precision], network)
         self.order = Order(self.task.samples, config.batch_size, config.seed, rank(), ranks())
-        self.steps = config.steps or config.epochs * self.order.steps_per_epoch
+        self.steps = config.total_steps(self.order.steps_per_epoch)
         self.method = self._build_method()
         self.folder = RunFolder(self.out)
         self._scored_every = (

@@ -63,9 +63,8 @@ class DINO(Method):
         student = self.head(torch.cat([self.backbone(stack) for stack in batch.stacks])).unflatten(0, (-1, len(batch)))
         with torch.no_grad():
             teacher = self.teacher(torch.cat(batch.views[:GLOBAL_VIEWS])).unflatten(0, (-1, len(batch)))
-        return Output(
-            self.loss(student, teacher), chance=math.log(self.config.prototypes), scores=teacher[0] - self.centre
-        )
+        # No `scores`: a healthy teacher's favourites are a few of its prototypes, which would raise an alarm.
+        return Output(self.loss(student, teacher), teacher[0] - self.centre, math.log(self.config.prototypes))
 
     @full_precision
     def loss(self, student: Tensor, teacher: Tensor) -> Tensor:

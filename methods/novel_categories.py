@@ -37,6 +37,7 @@ class NovelCategories(Method):
         pair_from: Share = 0.0  # of the run; until then, features are too poor to say which images are alike
         pseudo_weight: NonNegativeFloat = 0.05
         rotation_weight: NonNegativeFloat = 1.0
+        rotation_stride: PositiveInt = 1  # one image in this many is turned
         consistency_weight: NonNegativeFloat = 5.0
         ramp: Share = 0.25  # of the run, over which the pseudo-label and consistency weights rise
         pseudo_from: Share = 0.0  # of the run; above 0, the staged variant
@@ -71,7 +72,7 @@ class NovelCategories(Method):
         by_image = gather(features.unflatten(0, (2, -1)).transpose(0, 1))
         loss, positives = self.loss(by_image, self.known[gather(batch.ids)])
         if self.rotation_head is not None:
-            images, turns = quarter_turns(batch.views[0])
+            images, turns = quarter_turns(batch.views[0][:: self.config.rotation_stride])
             loss = loss + self.config.rotation_weight * F.cross_entropy(
                 self.rotation_head(self.backbone(images)), turns
             )

@@ -72,6 +72,8 @@ class Backbone(nn.Module):
         return self
 
     def compile_passes(self, cuda_graphs: bool) -> None:
+        # Each size of view, with and without gradients, is a graph. Past its limit, torch would run eagerly.
+        torch._dynamo.config.recompile_limit = 64
         compiled = partial(torch.compile, dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
         self.__dict__.update(pooled=compiled(self.pooled), last_map=compiled(self.last_map))
 

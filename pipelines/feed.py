@@ -17,7 +17,7 @@ from .pixels import PixelFormat
 from .plan import Order, StepPlan, Sweep, plan_centres, plan_step
 from .reader import Reader
 from .sources import Source
-from .survey import Statistics, survey
+from .survey import Statistics
 from .views import View, by_resolution
 from .workers import Workers
 
@@ -46,16 +46,19 @@ class ImageFeed:
         scratch: Path | None = None,
     ) -> None:
         loading, pixel_format = loading or Loading(), preprocessing.format
-        self.source, self.views, self.preprocessing, self.device = source, views, preprocessing, device
+        self.source, self.preprocessing, self.device = source, preprocessing, device
         self.reader = Reader(source, pixel_format, loading.max_bad_share)
-        resolutions, workers = by_resolution(views), Workers(loading.threads)
-        self._workers = workers
-        self._augments = [
-            Augment(each, pixel_format, preprocessing.statistics, device, dtype, backend, workers)
-            for each in resolutions
-        ]
-        found = survey(source, workers, pixel_format.channels, pixel_format.bits)
-        self.loader, self.choice = open_loader(loader, self.reader, found, resolutions, device, loading, scratch)
+        self._full_size, self._workers = by_resolution(views), Workers(loading.threads)
+        self._augmenting = pixel_format, preprocessing.statistics, device, dtype, backend, self._workers
+        self.loader, self.choice = open_loader(loader, self.reader, self._full_size, device, loading, scratch)
+        self.set_scale(1)
+
+    def set_scale(self, scale: float) -> None:
+        """Make the views from here on at this share of their size. Earlier iterators must have ended."""
+        resolutions = [each.scaled(scale) for each in self._full_size]
+        self.views = [view for each in resolutions for view in each.views]
+        self._augments = [Augment(each, *self._augmenting) for each in resolutions]
+        self.loader.set_resolutions(resolutions)
 
     @classmethod
     def for_evaluation(

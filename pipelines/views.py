@@ -55,6 +55,28 @@ class View(Settings):
     solarise: Share = 0.0
     kornia: dict[str, dict[str, Any]] = Field(default_factory=dict)  # class in kornia.augmentation → its arguments
 
+    def scaled(self, scale: float) -> "View":
+        """Smaller, in steps that suit a network's strides, and as blurred for its size."""
+        step = 16 if self.size >= 96 else 4
+        size = self.size if scale == 1 else min(max(round(scale * self.size / step), 1) * step, self.size)
+        sigma = tuple(each * size / self.size for each in self.blur.sigma)
+        return self.model_copy(update={"size": size, "blur": self.blur.model_copy(update={"sigma": sigma})})
+
+
+class Ramp(Settings):
+    """Small views first, which cost less."""
+
+    first: float = Field(1.0, gt=0, le=1)  # the share of their size at which views start; 1 is no ramp
+    until: float = Field(0.75, gt=0, lt=1)  # the share of the run after which they have their full size
+    stages: PositiveInt = 2  # of equal length, before that
+
+    def scale(self, progress: float) -> float:
+        stage = int(self.stages * progress / self.until)
+        return 1.0 if stage >= self.stages else self.first + (1 - self.first) * stage / self.stages
+
+    def scales(self) -> list[float]:
+        return [self.scale(self.until * (stage + 0.5) / self.stages) for stage in range(self.stages + 1)]
+
 
 @dataclass(frozen=True)
 class Resolution:
@@ -63,6 +85,10 @@ class Resolution:
     size: int
     first: int  # the number of views before this resolution
     views: tuple[View, ...]
+
+    def scaled(self, scale: float) -> "Resolution":
+        views = tuple(view.scaled(scale) for view in self.views)
+        return Resolution(views[0].size, self.first, views)
 
     @property
     def count(self) -> int:

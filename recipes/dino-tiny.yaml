@@ -1,13 +1,12 @@
 base: parts/tiny
-epochs: 11
+epochs: 24
 method:
   name: dino
   prototypes: 256
-  hidden: 256
-  width: 64
+  hidden: 512
+  width: 128
   norm: true
-  momentum: 0.97
-  temperature: 0.1
+  momentum: 0.9
   teacher_temperature: [0.07, 0.07]
-  frozen_epochs: 11
-optimiser: {lr: 0.004}
+  frozen_epochs: 100
+optimiser: {lr: 0.006}

@@ -1,3 +1,3 @@
 base: parts/tiny
-epochs: 7
-method: {name: lewel_b, momentum: 0.95, hidden: 256, width: 64, groups: 8}
+epochs: 14
+method: {name: lewel_b, momentum: 0.9, hidden: 512, width: 128, groups: 8}

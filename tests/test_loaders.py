@@ -289,3 +289,20 @@ def test_a_missing_library_gets_its_install_command(folder, tmp_path, monkeypatc
     assert command in refusal(
         "train", "--recipe", "simclr-tiny", "--data", folder, "--out", tmp_path, "--batch-size", 8, "--loader", loader
     )
+
+
+def test_a_resident_set_is_decoded_once_and_what_overflows_is_still_served(folder, monkeypatch):
+    def three_epochs(feed):
+        reads, read = [], feed.source.read
+        monkeypatch.setattr(feed.source, "read", lambda image: (reads.append(image), read(image))[1])
+        views = [
+            batch.stacks[0]
+            for epoch in range(3)
+            for batch in feed.batches(Order(64, 16, 0), range(4 * epoch, 4 * epoch + 4))
+        ]
+        return torch.cat(views), len(reads)
+
+    roomy, cramped = (open_feed(folder, [View(size=16)], "resident") for _ in range(2))
+    cramped.loader._most, cramped.loader._store = 120_000, cramped.loader._store[:10]
+    (expected, once), (found, again) = three_epochs(roomy), three_epochs(cramped)
+    assert torch.equal(expected, found) and once == 64 < again < 3 * 64 and len(cramped.loader._store) < 260_000

@@ -15,7 +15,20 @@ from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
-from support import QUICK, ROOT, assert_identical, final_state, metrics, picture, refusal, run_command, train
+from support import (
+    LOADERS,
+    METHODS,
+    QUICK,
+    ROOT,
+    assert_identical,
+    final_state,
+    loader_settings,
+    metrics,
+    picture,
+    refusal,
+    run_command,
+    train,
+)
 from viewmill import api, tensor_files
 from viewmill.engine.config import load_config
 from viewmill.engine.optimisers import learning_rate
@@ -373,3 +386,25 @@ def test_released_formats_still_open(tmp_path, capsys):
 def test_doctor(capsys):
     report = run_command(capsys, "doctor", "--json")
     assert report["kernels"]["agree"] and report["loaders"]["resident"] == "usable"
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_ramp_starts_small_and_resumes_exactly(folder, tmp_path, monkeypatch, loader):
+    sizes, take_step = [], Stepper.__call__
+
+    def recorded(self, batch, step):
+        sizes.append([stack.shape[-1] for stack in batch.stacks])
+        return take_step(self, batch, step)
+
+    monkeypatch.setattr(Stepper, "__call__", recorded)
+    settings = {"steps": 8, "ramp.first": 0.5, "checkpoint.steps": 4} | loader_settings(loader)
+    whole = final_state(train("swav", folder, tmp_path, **settings))
+    assert sizes == [[16, 8]] * 3 + [[24, 12]] * 3 + [[32, 16]] * 2
+    saved_steps(tmp_path)[-1].unlink()
+    (tmp_path / "backbone.safetensors").unlink()
+    assert_identical(whole, final_state(train("swav", folder, tmp_path, **settings)))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_takes_a_ramp(folder, tmp_path, method):
+    assert metrics(train(method, folder, tmp_path, steps=6, **{"ramp.first": 0.5}))[-1]["skipped"] == 0

@@ -1,6 +1,7 @@
 """Images."""
 
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -26,7 +27,7 @@ from ...pipelines.pixels import RGB
 from ...pipelines.plan import Order, Sweep
 from ...pipelines.sources import Source, open_source
 from ...pipelines.survey import Statistics, measure, survey
-from ...pipelines.views import View, by_resolution
+from ...pipelines.views import Ramp, View, by_resolution
 from ...pipelines.workers import Workers
 from ...settings import Settings
 from ..config import Config
@@ -49,6 +50,7 @@ def _without_removed(views: Any) -> Any:
 
 class ImageConfig(Config):
     views: Annotated[dict[str, View], BeforeValidator(_without_removed), Field(min_length=1)]
+    ramp: Ramp = Ramp()
     normalise: Normalise | None = None  # default: measured
     centre_share: float = Field(0.875, gt=0, le=1)  # of the shorter side, in the view used for evaluation
     channels: PositiveInt | None = None  # default: the data's
@@ -112,8 +114,10 @@ class ImageTask(Task):
             self.backbone.pretrained = True
         else:
             self.encoder = ImageEncoder.untrained(network or config.backbone or "resnet18", wanted)
-        self.encoder.with_front(config.front).check_sizes({view.size for view in config.views.values()})
+        sizes = {view.scaled(scale).size for view in config.views.values() for scale in config.ramp.scales()}
+        self.encoder.with_front(config.front).check_sizes(sizes)
         self.facts = self.encoder.preprocessing
+        self._scored = torch.empty(0, dtype=torch.long), dict[str, float]()  # the latest clusters, which seldom change
 
     def describe(self) -> str:
         classes = f" in {len(self.source.classes):,} classes" if len(self.source.classes) > 1 else ""
@@ -130,15 +134,19 @@ class ImageTask(Task):
         return self.feed.choice
 
     def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Batch]:
-        return self.feed.batches(order, steps)
+        total = self.config.total_steps(order.steps_per_epoch)
+        for scale, stage in groupby(steps, lambda step: self.config.ramp.scale(step / total)):
+            self.feed.set_scale(scale)
+            yield from self.feed.batches(order, stage)
 
     def sweep(self, order: Order, step: int, augmented: bool) -> Iterator[Batch]:
         return self.feed.sweep(Sweep(order, step), augmented)
 
     def read_method(self, method: Method) -> dict[str, float]:
         clusters = method.clusters(final=False)
-        scores = {} if clusters is None else self._cluster_scores(clusters, matched=False)
-        return {"nmi_labels": scores["nmi"]} if scores else {}
+        if clusters is not None and not torch.equal(clusters := clusters.to("cpu", copy=True), self._scored[0]):
+            self._scored = clusters, self._cluster_scores(clusters, matched=False)
+        return {"nmi_labels": self._scored[1]["nmi"]} if self._scored[1] else {}
 
     def _cluster_scores(self, clusters: Tensor, matched: bool) -> dict[str, float]:
         assert self.labels is not None
@@ -155,6 +163,7 @@ class ImageTask(Task):
         if run is None:
             return {}
         if type(method).pictures is not Method.pictures:
+            self.feed.set_scale(1)
             (batch,) = self.feed.batches(order, [0])
             with evaluating(method), replacing(run / "pictures.png") as path:
                 contact_sheet([displayable(column[:8], self.facts) for column in method.pictures(batch)]).save(

@@ -1,18 +1,18 @@
 """Loaders decode and crop, and nothing else. This module chooses one."""
 
 import math
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 import torch
 
 from ..reader import Reader
-from ..survey import Survey
+from ..survey import survey
 from ..views import Resolution
+from ..workers import Workers
 from .base import Crops, Loader, Loading
 from .native import NativeLoader
-from .resident import DoesNotFit, ResidentLoader
+from .resident import ResidentLoader
 
 __all__ = ["Crops", "Loader", "LoaderName", "Loading", "open_loader"]
 
@@ -31,7 +31,6 @@ def _resident_budget(device: torch.device, settings: Loading) -> float:
 def open_loader(
     name: LoaderName,
     reader: Reader,
-    survey: Survey,
     resolutions: list[Resolution],
     device: torch.device,
     settings: Loading,
@@ -53,12 +52,13 @@ def open_loader(
 
         return NvImageCodecLoader(*arguments), "native, decoding with nvImageCodec: as asked"
 
-    size = survey.mean_pixels * len(reader.source) * reader.format.channels * reader.format.dtype.itemsize
-    budget = _resident_budget(device, settings)
-    if size <= budget:
-        with suppress(DoesNotFit):
-            why = f"the set is about {size / 2**20:,.0f} MiB decoded, so it is decoded once and held on the device"
-            return ResidentLoader(*arguments, budget), f"native, resident: {why}"
+    if budget := _resident_budget(device, settings):
+        pixel_format = reader.format
+        found = survey(reader.source, Workers(settings.threads), pixel_format.channels, pixel_format.bits)
+        size = found.mean_pixels * len(reader.source) * pixel_format.channels * pixel_format.dtype.itemsize
+    if budget and size <= budget:
+        why = f"the set is about {size / 2**20:,.0f} MiB decoded, so it is decoded once and held on the device"
+        return ResidentLoader(*arguments, size, budget), f"native, resident: {why}"
     measured = "on the CPU it measured twice as fast as dali, and a little faster than ffcv"
     unmeasured = "; no loader has been measured on a GPU" if device.type == "cuda" else ""
     return NativeLoader(*arguments), f"native, threaded: {'as asked' if name == 'native' else measured + unmeasured}"

@@ -45,15 +45,20 @@ class Crops:
 
 class Loader(ABC):
     def __init__(self, reader: Reader, resolutions: list[Resolution], device: torch.device, settings: Loading) -> None:
-        self.reader, self.resolutions, self.device, self.settings = reader, resolutions, device, settings
+        self.reader, self.device, self.settings = reader, device, settings
+        self.set_resolutions(resolutions)
         self.workers = Workers(settings.threads)
-        self.view_sizes = np.repeat([each.size for each in resolutions], [each.count for each in resolutions])
         self._buffers = Buffers(pinned=device.type == "cuda")
         self._background = ThreadPoolExecutor(1, thread_name_prefix="viewmill-batches")
         self.copies = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     @abstractmethod
     def crops(self, plans: Iterable[StepPlan]) -> Iterator[Crops]: ...
+
+    def set_resolutions(self, resolutions: list[Resolution]) -> None:
+        """Not while crops are being made."""
+        self.resolutions = resolutions
+        self.view_sizes = np.repeat([each.size for each in resolutions], [each.count for each in resolutions])
 
     def crop_shapes(self, images: int) -> list[tuple[int, ...]]:
         return [(each.count, images, each.size, each.size, self.reader.format.channels) for each in self.resolutions]

@@ -12,6 +12,7 @@ from ..boxes import batch_boxes
 from ..decode import Jpeg
 from ..pixels import RGB, Pixels
 from ..plan import StepPlan
+from ..views import Resolution
 from .base import Crops, Loader
 
 dali = import_extra("nvidia.dali", "pip install nvidia-dali-cuda130")
@@ -54,7 +55,11 @@ def _as_file(picture: Jpeg | Pixels) -> Any:
 
 
 class DaliLoader(Loader):
-    _pipeline: Any = None
+    _pipeline: Any
+
+    def set_resolutions(self, resolutions: list[Resolution]) -> None:
+        super().set_resolutions(resolutions)
+        self._pipeline = None
 
     def crops(self, plans: Iterable[StepPlan]) -> Iterator[Crops]:
         return map(self.delivered, self.in_background(self._make, plans))

@@ -1,7 +1,11 @@
 """The resident path: a set that fits is decoded once into one flat buffer on the device, and cropped there."""
 
+import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from functools import partial
+from itertools import tee
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,19 +14,16 @@ from torch import Tensor
 
 from ...devices import to_device, uses_triton
 from ..boxes import batch_boxes
+from ..decode import Picture
 from ..pixels import Pixels
 from ..plan import StepPlan
-from ..progress import Progress
 from ..reader import Reader
 from ..resize import cpu
 from ..views import Resolution
+from ..workers import started_ahead
 from .base import Crops, Loader, Loading
 
-IMAGES_PER_TASK = 256
-
-
-class DoesNotFit(Exception):
-    """The set is larger than its sample suggested."""
+ABSENT = -1
 
 
 class StoreLoader(Loader):
@@ -45,36 +46,57 @@ class StoreLoader(Loader):
 
 
 class ResidentLoader(StoreLoader):
+    """An image is decoded when first needed, so training starts at once. What overflows the budget is not kept."""
+
     def __init__(
-        self, reader: Reader, resolutions: list[Resolution], device: torch.device, settings: Loading, budget: float
+        self,
+        reader: Reader,
+        resolutions: list[Resolution],
+        device: torch.device,
+        settings: Loading,
+        expected_bytes: float,
+        budget: float,
     ) -> None:
         super().__init__(reader, resolutions, device, settings)
-        count = len(reader.source)
-        self._served = np.empty(count, np.int64)
-        self._layout = np.empty((count, 3), np.int64)
-        parts, size = [], 0
-        with Progress("decoding", count) as progress:
-            for done, part in self.workers.map(self._decode_task, range(0, count, IMAGES_PER_TASK)):
-                size += part.nbytes
-                if size > budget:
-                    raise DoesNotFit
-                parts.append(torch.from_numpy(part).to(device))
-                progress.update(done)
-        self._store = torch.cat(parts)
-        lengths = self._layout[:, 1] * self._layout[:, 2] * reader.format.channels
-        self._layout[:, 0] = lengths.cumsum() - lengths
-
-    def _decode_task(self, first: int) -> tuple[int, Pixels]:
-        images = range(first, min(first + IMAGES_PER_TASK, len(self._served)))
-        flat = []
-        for image in images:
-            self._served[image], (pixels, _) = self.reader.use(
-                image, lambda picture: picture.decode(self.reader.format)
-            )
-            self._layout[image, 1:] = pixels.shape[:2]
-            flat.append(pixels.reshape(-1))
-        return images.stop, np.concatenate(flat)
+        dtype, count = reader.format.dtype, len(reader.source)
+        self._store = torch.empty(int(expected_bytes / dtype.itemsize), dtype=getattr(torch, dtype.name), device=device)
+        self._used, self._most = 0, budget / dtype.itemsize
+        self._served, self._layout = np.empty(count, np.int64), np.full((count, 3), ABSENT)
 
     def crops(self, plans: Iterable[StepPlan]) -> Iterator[Crops]:
-        for plan in plans:
-            yield self.crop_store(plan, self._served[plan.ids], self._store, self._layout[plan.ids])
+        plans, ahead = tee(plans)
+        for plan, job in zip(plans, started_ahead(map(self._start, ahead), self.settings.prefetch), strict=True):
+            fresh = {
+                image: rest for future in job for image, *rest in future.result() if self._layout[image, 0] == ABSENT
+            }
+            end = self._add(fresh) if fresh else self._used
+            crops = self.crop_store(plan, self._served[plan.ids], self._store, self._layout[plan.ids])
+            if end <= self._most:
+                self._used = end
+            else:
+                self._layout[list(fresh)] = ABSENT
+            yield crops
+
+    def _start(self, plan: StepPlan) -> list[Future[list[tuple[int, int, Pixels]]]]:
+        def decode(first: int, stop: int) -> list[tuple[int, int, Pixels]]:
+            return [(image, *self.reader.use(image, self._pixels)) for image in absent[first:stop]]
+
+        absent = plan.ids[self._layout[plan.ids, 0] == ABSENT].tolist()
+        return self.workers.start(decode, len(absent)) if absent else []
+
+    def _pixels(self, picture: Picture) -> Pixels:
+        started = time.perf_counter()
+        pixels, _ = picture.decode(self.reader.format)
+        self.reader.seconds["decode"] += time.perf_counter() - started
+        return pixels
+
+    def _add(self, fresh: dict[int, list[Any]]) -> int:
+        """Put pictures after those that are kept, and give the place where they end."""
+        images, (served, pictures) = list(fresh), zip(*fresh.values(), strict=True)
+        offsets = self._used + np.cumsum([0, *(picture.size for picture in pictures)])
+        if (end := int(offsets[-1])) > len(self._store):
+            self._store = torch.cat([self._store, self._store.new_empty(end - len(self._store) + end // 8)])
+        self._store[self._used : end] = to_device(np.concatenate(pictures, axis=None), self.device)
+        self._served[images] = served
+        self._layout[images] = np.c_[offsets[:-1], [picture.shape[:2] for picture in pictures]]
+        return end
