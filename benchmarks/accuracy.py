@@ -7,7 +7,7 @@ step is scored on the test set. Runs are kept in --out, and one that is finished
 import json
 import statistics
 import time
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import combinations_with_replacement
 from pathlib import Path
 from typing import Any
@@ -58,7 +58,7 @@ class Study:
     def run(self, name: str, recipe: str, data: Path | None = None, **settings: Any) -> dict[str, Any]:
         """Train, and give the run's own scores with the processor time that its steps and start-up took."""
         if self.shortened:
-            settings = {key: value for key, value in settings.items() if key != "epochs"} | self.shortened
+            settings = self.shortened | {key: value for key, value in settings.items() if key != "epochs"}
         started = time.process_time()
         folder = api.train(
             recipe, data or self.data / "train", self.out / name, **{"monitor.evaluations": 0} | settings
@@ -86,6 +86,18 @@ class Study:
         return result | (
             self.at_best_block(encoder) if name in PROBED_BY_BLOCK else {"knn": self.knn(encoder, self.test_pair)}
         )
+
+    def cifar_resnet(self) -> dict[str, Any]:
+        """For a GPU."""
+        small = {"batch_size": 16, "steps": 2} if self.shortened else {}
+        started, name = time.perf_counter(), "cifar-200-epochs"
+        self.run(name, "simclr-cifar", epochs=200, **small)
+        seconds, published = time.perf_counter() - started, "84.8, by lightly, on the official pixels"
+        return {
+            "seconds": seconds,
+            "knn": self.knn(load_image_encoder(self.out / name), self.test_pair),
+            "published": published,
+        }
 
     def baselines(self) -> dict[str, Any]:
         self.run("untrained", "simclr-tiny", steps=1)  # only its network and normalisation are used
@@ -134,7 +146,7 @@ class Study:
         )
         return agreement(best_clusters(features, config.method.new_classes), ids.new_tensor(self.train.labels)[ids])
 
-    def grid(self, picture: Path) -> dict[str, float]:
+    def grid(self) -> dict[str, float]:
         scores = {}
         for first, second in combinations_with_replacement(AUGMENTATIONS, 2):
             view = PLAIN_VIEW | AUGMENTATIONS[first] | AUGMENTATIONS[second]
@@ -147,7 +159,7 @@ class Study:
             scores[first, second] = self.knn(
                 load_image_encoder(self.out / name), self.test_pair, samples=CHOOSING_SAMPLES
             )
-        draw_grid(scores, picture)
+        draw_grid(scores, self.out / "augmentation-pairs.png")
         return {" + ".join(pair): score for pair, score in scores.items()}
 
 
@@ -185,27 +197,21 @@ def draw_grid(scores: dict[tuple[str, str], float], path: Path) -> None:
 
 
 def main() -> None:
-    parser = harness.parser(__doc__, [*METHODS, "baselines", *NOVEL_VARIANTS, "novel-baseline", "grid"], "cifar10")
+    others = {
+        "baselines": Study.baselines,
+        **{variant: partial(Study.novel, variant=variant) for variant in NOVEL_VARIANTS},
+        "novel-baseline": Study.novel_baseline,
+        "grid": Study.grid,
+    }
+    usual = {name: partial(Study.method, name=name) for name in METHODS} | others
+    cases = usual | {"cifar-200-epochs": Study.cifar_resnet}
+    parser = harness.parser(__doc__, cases, "cifar10")
     parser.add_argument("--out", type=Path, help="default: runs/accuracy")
     options = parser.parse_args()
     out = options.out or Path("runs", "accuracy-quick" if options.quick else "accuracy")
-    study, results = Study(options.data or harness.shared_images("cifar10"), out, options.quick), {}
-    for case in options.cases or (
-        ["simclr", "baselines"] if options.quick else [*METHODS, "baselines", *NOVEL_VARIANTS, "novel-baseline", "grid"]
-    ):
-        if case in METHODS:
-            results[case] = study.method(case)
-        elif case in NOVEL_VARIANTS:
-            results[f"novel categories, {case}"] = study.novel(case)
-        elif case == "novel-baseline":
-            results["novel categories, k-means baseline"] = study.novel_baseline()
-        else:
-            results |= (
-                study.baselines()
-                if case == "baselines"
-                else {"augmentation pairs": study.grid(out / "augmentation-pairs.png")}
-            )
-    harness.report_scores(results, options.json)
+    study = Study(options.data or harness.shared_images("cifar10"), out, options.quick)
+    chosen = options.cases or (["simclr", "baselines"] if options.quick else usual)
+    harness.report_scores({case: cases[case](study) for case in chosen}, options.json)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 470
+GRAPH_CASES = "views, graphcl", "views, gcc", "views, sgl", "training, graphcl on PROTEINS", "training, sgl"
 PARTS = {
     "tests": ["-m", "pytest", "-q", "-m", "kernels or cuda", "--numprocesses", "auto", "--maxprocesses", "12"],
     "colour": ["benchmarks/pipeline.py", "--cases", "colour chain"],
@@ -25,6 +26,7 @@ PARTS = {
         case: ["benchmarks/training.py", "--cases", case]
         for case in ("simclr-cifar", "simclr-imagenet", "swav-imagenet")
     },
+    "graphs": ["benchmarks/text_graph_speed.py", "--quick", "--cases", *GRAPH_CASES],
     "cifar-200-epochs": ["benchmarks/accuracy.py", "--cases", "cifar-200-epochs"],
 }
 USUAL_PARTS = ["tests", "colour", "losses"]

@@ -1,7 +1,7 @@
 """Collect, on a machine with a network, the wheels and data that `make gpu-check` needs on one without.
 
 The GPU machine is taken to have CPython 3.12 on x86-64 Linux, with torch, torchvision, Triton, Accelerate, Numba,
-timm, OpenCV, TensorBoard, pytest and the usual scientific libraries.
+timm, transformers, torch-geometric, OpenCV, TensorBoard, pytest and the usual scientific libraries.
 """
 
 import os
@@ -50,6 +50,10 @@ if __name__ == "__main__":
         sys.exit(f"Set VIEWMILL_DATA to a folder that holds, in images/, {' and '.join(SAMPLES)}.")
     folder = Path(sys.argv[1])
     sample(Path(os.environ["VIEWMILL_DATA"], "images"), folder)
+    for name in ("graphs", "interactions"):
+        shutil.copytree(
+            Path(os.environ["VIEWMILL_DATA"], name), folder / name, copy_function=shutil.copyfile, dirs_exist_ok=True
+        )
     download(folder)
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     print(f"{folder}: {size / 1e6:.1f} MB")

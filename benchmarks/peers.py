@@ -72,7 +72,8 @@ def open_rgb(file: str) -> Image.Image:
 def lightly_transform(crops: list[Crop]) -> Any:
     from lightly.transforms import SimCLRTransform, SwaVTransform
 
-    return SimCLRTransform() if crops == TWO_VIEWS else SwaVTransform(hf_prob=0.5, cj_strength=1.0)
+    size, (least, _) = crops[0]
+    return SimCLRTransform(size, min_scale=least) if len(crops) == 2 else SwaVTransform(hf_prob=0.5, cj_strength=1.0)
 
 
 def lightly(job: Job, tick: Tick) -> None:

@@ -38,6 +38,9 @@ RACES = {
     "256 px pack, 2x224": ("small", TWO_VIEWS),
     "256 px pack, 2x224 + 6x96": ("small", MULTI_CROP),
     "12 megapixels, 2x224": ("camera", TWO_VIEWS),
+    "PNG, 2x224": ("png", TWO_VIEWS),
+    "WebP, 2x224": ("webp", TWO_VIEWS),
+    "thumbnails, 2x57": ("thumbnails", [(57, (0.2, 1.0))] * 2),
 }
 COLOUR = "colour chain"
 LOADERS = ("dali", "ffcv")  # peers on which we have a loader too
@@ -109,6 +112,11 @@ def prepare(kind: str, data: Path, scratch: Path) -> dict[str, Any]:
             (folder / f"{image:08d}.jpg").write_bytes(small.read(image))
     elif kind == "camera":
         camera_pictures(source, folder)
+    elif kind != "originals":
+        for image in range(len(source)):
+            picture = peers.open_rgb(str(source.path / source.name(image)))
+            picture.thumbnail((80, 80) if kind == "thumbnails" else picture.size)
+            picture.save(folder / f"{image}.{'jpg' if kind == 'thumbnails' else kind}")
     source = source if kind == "originals" else open_source(folder)
     pack(source, beton := scratch / f"{kind}.beton", Conversion(format="beton"))
     files = [str(source.path.absolute() / source.name(image)) for image in range(len(source))]

@@ -39,7 +39,7 @@ class Recommender(Encoder):
     def untrained(cls, pairs: tuple[list[str], list[str]], width: int, layers: int) -> "Recommender":
         users, items = map(sorted_names, pairs)
         ends = numbered(pairs[0], users), len(users) + numbered(pairs[1], items)
-        links = linked(*map(torch.from_numpy, ends), nodes=len(users) + len(items))
+        links = linked(torch.from_numpy(ends[0]), torch.from_numpy(ends[1]), len(users) + len(items))
         return cls(LightGCN(links, len(users), width, layers), users, items)
 
     def description(self) -> dict[str, Any]:

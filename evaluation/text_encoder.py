@@ -62,7 +62,8 @@ class TextEncoder(Encoder):
     def token_head(self) -> tuple[nn.Module, nn.Parameter]:
         """The layers before the table of tokens, and a bias for each token: the public model's, if it has them."""
         tokens, width = self.token_table.shape
-        linear, norm, bias = nn.Linear(self.backbone.width, width), nn.LayerNorm(width), torch.zeros(tokens)
+        layers: list[nn.Module] = [nn.Linear(self.backbone.width, width), nn.GELU(), nn.LayerNorm(width)]
+        bias = torch.zeros(tokens)
         if (
             self.repository
             and type(self.backbone.net.model.config) in hugging_face.library().MODEL_FOR_MASKED_LM_MAPPING
@@ -70,10 +71,10 @@ class TextEncoder(Encoder):
             whole = hugging_face.library().AutoModelForMaskedLM.from_pretrained(self.repository, use_safetensors=True)
             output, inside = whole.get_output_embeddings(), set(whole.base_model.modules())
             own = [layer for layer in whole.modules() if layer not in inside and layer is not output]
-            linear, norm = (next((each for each in own if type(each) is type(new)), new) for new in (linear, norm))
+            layers = [next((each for each in own if type(each) is type(new)), new) for new in layers]
             if output.bias is not None:
                 bias[: len(output.bias)] = output.bias.detach()
-        return nn.Sequential(linear, nn.GELU(), norm).float(), nn.Parameter(bias)
+        return nn.Sequential(*layers).float(), nn.Parameter(bias)
 
     def encode(self, sentences: Sequence[str], device: torch.device) -> Tensor:
         """Each distinct sentence once, longest first, in batches of a like number of tokens."""
@@ -114,7 +115,7 @@ class TextEncoder(Encoder):
         if self.has_dense:
             tanh = "torch.nn.modules.activation.Tanh"
             stages["Dense"] = {"in_features": width, "out_features": width, "bias": True, "activation_function": tanh}
-        modules = []
+        modules: list[dict[str, Any]] = []
         for number, (kind, config) in enumerate(stages.items()):
             place = f"{number}_{kind}" if number else ""
             (folder / place).mkdir(exist_ok=True)

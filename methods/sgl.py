@@ -21,7 +21,7 @@ class SGL(Method):
     remedy = "lower optimiser.lr"
     backbone: LightGCN
 
-    def forward(self, batch: Triples) -> Output:  # type: ignore[override]
+    def forward(self, batch: Triples) -> Output:
         users, liked, lacked = F.embedding(batch.nodes, self.backbone.pooled(None))
         ranking = F.softplus((users * (lacked - liked)).sum(1)).sum()
         loss = ranking + self.config.decay / 2 * F.embedding(batch.nodes, self.backbone.table).square().sum()

@@ -31,17 +31,18 @@ class Layer(NamedTuple):
     second_norm: Any
 
 
-BERT = Layer(
+# The names of those parts, in that order.
+BERT = (
     *(f"attention.self.{name}" for name in ("query", "key", "value", "dropout")),
     *(f"attention.output.{name}" for name in ("dense", "dropout", "LayerNorm")),
     *("intermediate.dense", "intermediate.intermediate_act_fn", "output.dense", "output.dropout", "output.LayerNorm"),
 )
-DISTILBERT = Layer(
+DISTILBERT = (
     *(f"attention.{name}" for name in ("q_lin", "k_lin", "v_lin", "dropout", "out_lin")),
     *(None, "sa_layer_norm", "ffn.lin1", "ffn.activation", "ffn.lin2", "ffn.dropout", "output_layer_norm"),
 )
 # A model's type → where its layers are, and where each keeps its parts.
-LAYOUTS = {
+LAYOUTS: dict[str, tuple[str, tuple[Any, ...]]] = {
     "distilbert": ("transformer.layer", DISTILBERT),
     **dict.fromkeys(("bert", "roberta", "xlm-roberta", "camembert"), ("encoder.layer", BERT)),
 }
@@ -75,9 +76,8 @@ class TextBackbone(Backbone):
         """The last layer's states of all real tokens in order, or of the `wanted` ones among them."""
         model = self.net.model
         config = model.config
-        plain = not getattr(config, "is_decoder", False) and not hasattr(config, "position_embedding_type")
-        plain = plain or getattr(config, "position_embedding_type", None) == "absolute"
-        if config.model_type not in LAYOUTS or not plain:
+        usual = getattr(config, "position_embedding_type", "absolute") == "absolute"
+        if config.model_type not in LAYOUTS or not usual or getattr(config, "is_decoder", False):
             states = model(input_ids=sentences.tokens, attention_mask=sentences.mask.long()).last_hidden_state
             return states.flatten(0, 1).index_select(
                 0, sentences.places if wanted is None else sentences.places[wanted]

@@ -33,12 +33,12 @@ def read_pairs(path: Path, columns: Sequence[str] = ()) -> tuple[list[str], list
         pairs = [(user, item) for _, (user, *items) in table.rows for item in items]
         return [user for user, _ in pairs], [item for _, item in pairs]
     users, items = table.chosen(columns) or table.pair(USER_HEADINGS, ITEM_HEADINGS, "'user' and 'item'")
-    return table.column(users, "user"), table.column(items, "item")
+    return table.ids("user", users)[0], table.ids("item", items)[0]
 
 
 class GraphDrops(Settings):
     drop: Literal["edges", "nodes", "layers"] = "edges"  # `layers` drops other edges in each layer
-    ratio: float = Field(0.1, ge=0, lt=1)
+    ratio: float = Field(default=0.1, ge=0, lt=1)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,9 @@ PROBE_CHARACTERS, HEADER_ROWS = 50_000, 10
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 ESCAPED_STARTS = tuple(f"'{start}" for start in FORMULA_STARTS)
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+MEASURE_HEADINGS = ("rating", "score", "weight", "count", "time", "timestamp", "date", "price", "quantity")
+SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!"}
+ID_AS_NUMBER = re.compile(r"\d([.,]\d+)?E\+\d\d|(?P<whole>\d+)\.0+")
 Row = tuple[int, list[str]]  # line number, cells
 
 csv.field_size_limit(2**31 - 1)
@@ -118,7 +121,7 @@ class Table:
         found = [self.named(first)[:1], self.named(second)[:1]]
         if self.width < 2:
             raise UserError(f"{self.path} has only one column, and needs two: {example}.")
-        if not all(found) and self.header and self.width > 2:
+        if not all(found) and self.header and (self.width > 2 or self.named(MEASURE_HEADINGS)):
             raise UserError(f"It is not clear which two columns of {self.path} to take. Head them {example}.")
         return found[0] + found[1] if all(found) else [1, 0] if found in ([[1], []], [[], [0]]) else [0, 1]
 
@@ -133,9 +136,19 @@ class Table:
         for line, cells in self.rows:
             if len(cells) > width:
                 raise self.fault(line, f"it has {len(cells)} cells, but the table has {width} column(s)")
-            if len(cells) <= column or not cells[column]:
+            if len(cells) <= column or not cells[column] or cells[column] in SPREADSHEET_ERRORS:
                 raise self.fault(line, f"the {what} is missing")
         return [_unescaped(cells[column]) for _, cells in self.rows]
+
+    def ids(self, what: str, *columns: int) -> list[list[str]]:
+        """Any strings, except those that show that a tool has taken the ids for numbers."""
+        found = [self.column(column, what) for column in columns]
+        names = set().union(*found)
+        for match in filter(None, map(ID_AS_NUMBER.fullmatch, sorted(name for name in names if not name.isalnum()))):
+            if match["whole"] is None or match["whole"] in names:
+                line = next(line for line, cells in self.rows if match[0] in cells)
+                raise self.fault(line, f"the {what} {match[0]!r} has been written as a number. Save the ids as text")
+        return found
 
     def numbers(self, column: int, what: str) -> list[float]:
         cells = self.column(column, what)
@@ -150,9 +163,11 @@ class Table:
 
 def read_table(path: Path, headings: Collection[str], delimiters: str = DELIMITERS, comments: str = "") -> Table:
     """A row near the top that holds one of the `headings` is the header, and what stands above it is a title."""
-    text = read_text(path)
-    if comments:
-        text = re.sub(rf"(?m)^[{comments}].*", "", text)
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")
+    if comments:  # at the top, or further down if a space follows the mark
+        text = re.sub(
+            rf"\A(\s*[{comments}].*)+|^[{comments}] .*", lambda match: "\n" * match[0].count("\n"), text, flags=re.M
+        )
     if kind_of(path) in JSON_LINES:
         header, rows = _json_rows(path, text)
     else:

@@ -66,8 +66,8 @@ class View(Settings):
 class Ramp(Settings):
     """Small views first, which cost less."""
 
-    first: float = Field(1.0, gt=0, le=1)  # the share of their size at which views start; 1 is no ramp
-    until: float = Field(0.75, gt=0, lt=1)  # the share of the run after which they have their full size
+    first: float = Field(default=1.0, gt=0, le=1)  # the share of their size at which views start; 1 is no ramp
+    until: float = Field(default=0.75, gt=0, lt=1)  # the share of the run after which they have their full size
     stages: PositiveInt = 2  # of equal length, before that
 
     def scale(self, progress: float) -> float:

@@ -93,6 +93,10 @@ def test_decimal_commas_chosen_columns_comments_and_lists_of_items(tmp_path):
         ("pairs", "a.csv", "u1,i1\nu2\nu3,i3\nu4,i4\n", "line 2: the item is missing"),
         ("pairs", "a.csv", "when,who,what\n1,2,3\n", "not clear which two columns"),
         ("pairs", "a.csv", "user,item\n", "holds no data"),
+        ("pairs", "a.csv", "item_id,rating\n1,2\n", "not clear which two columns"),
+        ("pairs", "a.csv", "user,item\na,1\nb,1.23457E+11\n", r"line 3: the item '1.23457E\+11' has been written"),
+        ("edges", "a.csv", "1,2\n2,3.0\n3,1\n", "line 2: the node '3.0' has been written"),
+        ("edges", "a.csv", "# made in May\n1,2\n#REF!,3\n3,1\n", "line 3: the node is missing"),
         ("edges", "a.txt", "1 2\n2 3\n3 4 5\n4 5\n", "line 3: it has 3 cells"),
     ],
 )

@@ -1,7 +1,7 @@
 """Graphs: whole ones under edits, for GraphCL, or the surroundings of nodes, for GCC."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import nn
@@ -32,7 +32,7 @@ class WalkConfig(_GinConfig):
 
 
 class GraphTask(HeldTask):
-    Config: Any = GraphConfig
+    Config: ClassVar[type[_GinConfig]] = GraphConfig
     unit = "graphs"
     encoder: GraphEncoder
 

@@ -20,8 +20,10 @@ ENTRIES_AT_ONCE = 2**17
 
 
 class GraphEdits(Settings):
-    edits: tuple[Edit, ...] = Field(("nodes", "subgraph", "edges", "attributes"), min_length=1)  # one for each graph
-    ratio: float = Field(0.2, gt=0, lt=1)
+    edits: tuple[Edit, ...] = Field(
+        default=("nodes", "subgraph", "edges", "attributes"), min_length=1
+    )  # one for each graph
+    ratio: float = Field(default=0.2, gt=0, lt=1)
     released: bool = False  # as the authors' code has them, which is not as their paper does
 
 

@@ -91,9 +91,7 @@ def _read_labels(path: Path | None) -> dict[str, str]:
 
 def _edge_list(path: Path, labels: Path | None) -> GraphFile:
     table = read_table(path, (*SOURCE_HEADINGS, *TARGET_HEADINGS, *GRAPH_HEADINGS), comments="#%")
-    ends = [
-        table.column(each, "node") for each in table.pair(SOURCE_HEADINGS, TARGET_HEADINGS, "'source' and 'target'")
-    ]
+    ends = table.ids("node", *table.pair(SOURCE_HEADINGS, TARGET_HEADINGS, "'source' and 'target'"))
     owners = next((table.column(each, "graph") for each in table.named(GRAPH_HEADINGS)), [""] * len(table.rows))
     graph_names, node_names = sorted_names(owners), sorted_names(ends[0] + ends[1])
     keys = numbered(owners, graph_names) * len(node_names) + numbered(ends[0] + ends[1], node_names).reshape(2, -1)

@@ -23,9 +23,9 @@ SIZE_STEP = {"cpu": 4, "cuda": 32}
 
 
 class Walks(Settings):
-    restart: float = Field(0.8, gt=0, le=1)
+    restart: float = Field(default=0.8, gt=0, le=1)
     steps: PositiveInt = 256  # at least; a well-connected node gets more
-    most_steps: int = Field(2048, ge=1, le=4096)
+    most_steps: int = Field(default=2048, ge=1, le=4096)
     positions: PositiveInt = 32  # eigenvectors
 
 

@@ -93,7 +93,11 @@ def _read(path: Path, columns: Sequence[str]) -> Table:
     if path.is_dir():
         raise UserError(f"{path} is a folder. Give a file with one sentence a line, a CSV or TSV file, or JSON Lines.")
     if kind_of(path) not in (".csv", ".tsv", *JSON_LINES):
-        lines = [(line, text) for line, text in enumerate(read_text(path).split("\n"), 1) if text.strip()]
+        lines = [
+            (line, text)
+            for line, text in enumerate(read_text(path).replace("\N{NO-BREAK SPACE}", " ").split("\n"), 1)
+            if text.strip()
+        ]
         if 2 * sum("\t" in text.strip() for _, text in lines[:200]) < len(lines[:200]):
             return Table(path, [], [(line, [text.strip()]) for line, text in lines])
     names = {heading(name) for name in columns if not name.isdecimal()}
