@@ -25,8 +25,8 @@ PUBLISHED = {
     "graphcl-MUTAG": "86.80: with the released edits, which differ from the paper's",
     "graphcl-PROTEINS": "74.39: likewise",
     "graphcl-IMDB-BINARY": "71.14: likewise",
-    "gcc": "65.6: pretrained on six large graphs, where ours trains on the airports without their labels",
-    "gcc-end-to-end": "64.8: likewise",
+    "gcc": "64.8: pretrained on six large graphs, where ours trains on the airports without their labels",
+    "gcc-queue": "65.6: likewise",
     "sgl": "0.2427 and 0.1761: settings unknown, and the epoch not chosen on the validation set",
     "lightgcn": "0.2349 and 0.1704: likewise",
 }
@@ -58,9 +58,9 @@ class Study:
                 scores[f"SST-2 probe {when}"] = other_protocols.probe(where, *sst, self.device)["top1"]
         return scores | {"word overlap": results["after"]["word_overlap"]}
 
-    def graphs(self, recipe: str, name: str) -> dict[str, Any]:
+    def graphs(self, recipe: str, name: str, seeds: int = SEEDS) -> dict[str, Any]:
         data, results = harness.shared(f"graphs/{name}"), []
-        for seed in self.seeds:
+        for seed in self.seeds[:seeds]:
             run = self.train(recipe, f"{recipe}-{name}-{seed}", data, seed=seed)
             results.append(other_protocols.folds(run, data, self.device, seed=seed))
         by_seed = [result["accuracy"] for result in results]
@@ -85,7 +85,8 @@ class Study:
                 f"graphcl-{name}": partial(self.graphs, "graphcl", name)
                 for name in ("MUTAG", "PROTEINS", "IMDB-BINARY")
             },
-            **{recipe: partial(self.graphs, recipe, "usa-airports") for recipe in ("gcc", "gcc-end-to-end")},
+            "gcc": partial(self.graphs, "gcc", "usa-airports", seeds=3),
+            "gcc-queue": partial(self.graphs, "gcc-queue", "usa-airports", seeds=1),
             **{recipe: partial(self.interactions, recipe) for recipe in ("sgl", "lightgcn")},
         }
 

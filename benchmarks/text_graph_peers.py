@@ -83,7 +83,7 @@ def sgl(data: Path, tick: Tick) -> None:
         total = F.softplus((own * (negative - positive)).sum(1)).sum() + 5e-5 * model.embedding(triples).square().sum()
         for rows, start, table in zip(triples[:2], (0, users), F.normalize(second).tensor_split([users]), strict=True):
             logits = F.normalize(first[rows]) / 0.2 @ table.T
-            total = total + 0.1 * F.cross_entropy(logits, rows - start, reduction="sum")
+            total = total + 0.005 * F.cross_entropy(logits, rows - start, reduction="sum")
         return total
 
     whole, optimiser = matrix(edges), torch.optim.Adam(model.parameters(), fused=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import PositiveInt
 
 from ..evaluation.encoder import Encoder, load_strictly
-from ..settings import Settings
+from ..settings import Settings, Share
 from ..tensor_files import read_tensors, write_tensors
 
 BEST_FILE = "best.safetensors"  # until the run is finished
@@ -18,6 +18,7 @@ class Selecting(Settings):
     score: str | None = None  # the run's backbone is the one with the highest of this score; default: the last
     every: PositiveInt | None = None  # steps between scorings; default: an epoch
     patience: PositiveInt | None = None  # stop after this many scorings without a better one
+    earliest: Share = 0.0  # of the run, before which it never stops; some scores fall before they rise
 
 
 class BestWeights:
@@ -32,14 +33,15 @@ class BestWeights:
             description = read_tensors(self._path, prefix=None)[1]
             self.step, self.scores = description["best_step"], description["scores"]
 
-    def offer(self, step: int, scores: dict[str, float]) -> bool:
+    def offer(self, step: int, steps: int, scores: dict[str, float]) -> bool:
         """True if the run should stop."""
         name = self._settings.score or ""
         if scores.get(name, -math.inf) > self.scores.get(name, -math.inf):
             self.step, self.scores = step, scores
             description = {"best_step": step, "scores": scores, "encoder": self._encoder.description()}
             write_tensors(self._path, self._encoder.backbone.net.state_dict(), description)
-        return bool(self.scores) and step - self.step >= (self._settings.patience or math.inf) * self._every
+        stalled = step - self.step >= (self._settings.patience or math.inf) * self._every
+        return stalled and bool(self.scores) and step >= self._settings.earliest * steps
 
     def restore(self) -> None:
         load_strictly(self._encoder.backbone.net, read_tensors(self._path)[0], self._path)

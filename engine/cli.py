@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -41,6 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(words: Sequence[str] | None = None) -> None:
     gc.set_threshold(COLLECT_AFTER)
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # or page faults take a fifth of a large batch's time on a CPU
     options, rest = build_parser().parse_known_args(words)
     try:
         if options.settings is not None:

@@ -192,7 +192,7 @@ class Training:
 
     def _score(self, done: int) -> None:
         scores = self._evaluate(done)
-        if self._scored_every and self.team.highest(self.first and self.best.offer(done, scores))[0]:
+        if self._scored_every and self.team.highest(self.first and self.best.offer(done, self.steps, scores))[0]:
             self.say(f"Stopping, as {self.config.best.score} has not risen since step {self.best.step:,}.")
             self.steps = done
 

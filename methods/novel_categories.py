@@ -35,12 +35,13 @@ class NovelCategories(Method):
         threshold: PositiveFloat = 2.0  # θ·(m − 1)
         pair_weight: NonNegativeFloat = 1.0
         pair_from: Share = 0.0  # of the run; until then, features are too poor to say which images are alike
+        across_views: bool = False  # score a pair between different views, as AutoNovel does
         pseudo_weight: NonNegativeFloat = 0.05
         rotation_weight: NonNegativeFloat = 1.0
         rotation_stride: PositiveInt = 1  # one image in this many is turned
         consistency_weight: NonNegativeFloat = 5.0
         ramp: Share = 0.25  # of the run, over which the pseudo-label and consistency weights rise
-        pseudo_from: Share = 0.0  # of the run; above 0, the staged variant
+        pseudo_from: Share = 0.0  # of the run, counted from `pair_from`; above 0, the staged variant
 
     known: Tensor
 
@@ -63,8 +64,8 @@ class NovelCategories(Method):
     def before_step(self, step: int) -> None:
         self.progress = step / self.setup.steps
 
-    def ramp(self, start: float) -> float:
-        risen = min((self.progress - start) / max(self.config.ramp, 1e-9), 1)
+    def ramp(self, delay: float) -> float:
+        risen = min((self.progress - self.config.pair_from - delay) / max(self.config.ramp, 1e-9), 1)
         return math.exp(-5 * (1 - risen) ** 2) if risen >= 0 else 0.0
 
     def forward(self, batch: Batch) -> Output:
@@ -85,18 +86,16 @@ class NovelCategories(Method):
         clusters, logits = self.cluster_head(features).softmax(2), self.joint_head(features)
         pairs = new[:, None] & new & (new.sum() > 1)
         alike = neighbour_pairs(features[:, 0], new, config.temperature, config.threshold)
-        overlap = clusters[:, 0] @ clusters[:, 0].T
+        overlap = clusters[:, 0] @ clusters[:, int(config.across_views)].T
         pairwise = masked_mean(-(torch.where(alike, overlap, 1 - overlap).clamp_min(0) + 1e-7).log(), pairs)
 
         targets = torch.where(new, self.old_classes + clusters[:, 0].argmax(1), labels)
         errors = F.cross_entropy(logits[:, 0], targets, reduction="none")
-        mixed = masked_mean(errors, ~new) + config.pseudo_weight * self.ramp(config.pseudo_from) * masked_mean(
-            errors, new
-        )
         consistency = F.mse_loss(*clusters.unbind(1)) + F.mse_loss(*logits.softmax(2).unbind(1))
         loss = (
-            config.pair_weight * (self.progress >= config.pair_from) * pairwise
-            + mixed
+            masked_mean(errors, ~new)
+            + config.pair_weight * (self.progress >= config.pair_from) * pairwise
+            + config.pseudo_weight * self.ramp(config.pseudo_from) * masked_mean(errors, new)
             + config.consistency_weight * self.ramp(0) * consistency
         )
         return loss, masked_mean(alike.to(loss.dtype), pairs)

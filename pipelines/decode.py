@@ -3,6 +3,8 @@
 import io
 import struct
 from abc import ABC, abstractmethod
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ MAX_PIXELS = 2**28  # a 200-megapixel phone photo fits
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 
 PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+# These write straight into an array, which saves a sixth to a half of Pillow's time.
+DIRECT_DECODERS = {"PNG": "spng_decode", "WEBP": "webp_decode"}
 RAW_MAGIC = b"VMPX"
 RAW_HEADER = struct.Struct("<4sIIHH")  # magic, height, width, channels, bits
 TIFF_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -118,13 +122,15 @@ class Common(Picture):
     def _stored_pixels(self, wanted: PixelFormat | None, reduction: float) -> tuple[Pixels, int]:
         image, mode = self._image, "L" if self.channels == 1 else "RGB"
         if self._deep_png:
-            import imagecodecs
-
-            pixels = imagecodecs.png_decode(self.data)
+            pixels = import_module("imagecodecs").png_decode(self.data)
             return (over_white(pixels) if pixels.shape[2] > self.channels else pixels), 1
         if self.bits > 8:
             values = np.asarray(image)
             return np.atleast_3d(values.astype(np.uint16) if self.bits == 16 else as_unsigned(values)), 1
+        plain = image.mode == "RGB" and not image.has_transparency_data and not getattr(image, "is_animated", False)
+        if plain and image.format in DIRECT_DECODERS:
+            with suppress(ImportError, RuntimeError, ValueError):  # Pillow has the last word on damage
+                return getattr(import_module("imagecodecs"), DIRECT_DECODERS[image.format])(self.data)[..., :3], 1
         if image.has_transparency_data:
             image = image.convert("RGBA")
             flat = Image.new("RGB", image.size, "white")

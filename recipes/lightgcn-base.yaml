@@ -1,2 +1,3 @@
 base: sgl-base
+epochs: 100
 method: {contrast_weight: 0}

@@ -18,7 +18,7 @@ _DATA = {
     "simcse-supervised": "triples.csv",
     "graphcl": "shapes",
     "gcc": "edges.csv",
-    "gcc-end-to-end": "edges.csv",
+    "gcc-queue": "edges.csv",
     "sgl": "pairs.csv",
     "lightgcn": "pairs.csv",
 }

@@ -92,7 +92,14 @@ def test_the_best_weights_are_kept_and_a_stalled_run_stops(held, tmp_path, monke
         return {"recall": next(recalls)}
 
     def train():
-        return train_held("sgl", held, tmp_path, val=held / "held-out.csv", steps=50, best={"every": 2, "patience": 3})
+        return train_held(
+            "sgl",
+            held,
+            tmp_path,
+            val=held / "held-out.csv",
+            steps=50,
+            best={"every": 2, "patience": 2, "earliest": 0.2},
+        )
 
     with mock.patch.object(InteractionTask, "evaluate", evaluate):
         if interrupt:

@@ -84,7 +84,7 @@ def test_the_loss_and_its_gradient_follow_the_formula(held, tmp_path, method):
     plain = -F.logsigmoid((whole[users] * (whole[liked] - whole[lacked])).sum(1)).sum()
     plain += 1e-4 / 2 * table[batch.nodes].square().sum()
     for nodes, others, start in ((users, second[:40], 0), (liked, second[40:], 40)) * (method != "lightgcn"):
-        plain += 0.1 * F.cross_entropy(first[nodes] @ others.T / 0.2, nodes - start, reduction="sum")
+        plain += 0.005 * F.cross_entropy(first[nodes] @ others.T / 0.2, nodes - start, reduction="sum")
     assert_close(
         *((each, torch.autograd.grad(each, table)) for each in (model(batch).loss, plain)), atol=1e-3, rtol=1e-4
     )
