@@ -18,8 +18,10 @@ from torch import nn
 
 import harness
 from viewmill import api
+from viewmill.engine.checkpoints import read_latest
 from viewmill.engine.config import load_config
 from viewmill.engine.recipes import recipe_names
+from viewmill.engine.step import section
 from viewmill.evaluation.clustering import agreement, best_clusters
 from viewmill.evaluation.features import LabelledPair, embed, untrained_baseline
 from viewmill.evaluation.image_encoder import ImageEncoder, load_image_encoder
@@ -108,17 +110,24 @@ class Study:
         }
 
     def novel(self, variant: str) -> dict[str, Any]:
-        runs = [
-            self.run(
-                f"{NOVEL}-{variant}-{seed}",
-                f"{NOVEL}-tiny",
-                seed=seed,
-                **{"method.pseudo_from": NOVEL_VARIANTS[variant]},
+        """Scored on the unlabelled training images, as the papers do, and on the new classes' test images."""
+        runs, new_classes = [], load_config(f"{NOVEL}-tiny")[0].method.new_classes
+        for seed in SEEDS:
+            name = f"{NOVEL}-{variant}-{seed}"
+            run = self.run(name, f"{NOVEL}-tiny", seed=seed, **{"method.pseudo_from": NOVEL_VARIANTS[variant]})
+            train, test = self.test_pair.embed(load_image_encoder(self.out / name), self.device, self.samples)
+            head = section(read_latest(self.out / name)[0], "method/cluster_head.")
+            new = test.rows(test.labels >= len(self.train.classes) - new_classes)
+            clusters = nn.functional.linear(new.features.cpu(), **head).argmax(1)
+            runs.append(
+                run
+                | {
+                    "test_acc": agreement(clusters, new.labels)["acc"],
+                    "knn": knn_accuracy(train, test, temperature=0.1),
+                }
             )
-            for seed in SEEDS
-        ]
-        means = {name: statistics.mean(run[f"cluster_{name}"] for run in runs) for name in ("acc", "nmi", "ari")}
-        return means | {"acc_by_seed": [round(run["cluster_acc"], 1) for run in runs]}
+        means = {name: statistics.mean(run[name] for run in runs) for name in runs[0]}
+        return means | {"acc_by_seed": [run["cluster_acc"] for run in runs]}
 
     def novel_baseline(self) -> dict[str, float]:
         """k-means on the new classes, with the same network trained for as many steps on the labelled half alone."""
@@ -136,7 +145,7 @@ class Study:
             listing,
             method=Supervised,
             epochs=2 * config.epochs,
-            **{"views.both.count": 1},
+            **{"views.plain": None},
         )
         ids, features = embed(
             load_image_encoder(self.out / f"{NOVEL}-baseline"),

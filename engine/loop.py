@@ -55,6 +55,7 @@ class Training:
         self._scored_every = (
             (config.best.every or self.order.steps_per_epoch) if config.val and config.best.score else 0
         )
+        self._final_scores: dict[str, float] | None = None
         self.best = BestWeights(self.out, config.best, self._scored_every, self.task.encoder)
 
     def _build_method(self) -> Method:
@@ -192,9 +193,10 @@ class Training:
 
     def _score(self, done: int) -> None:
         scores = self._evaluate(done)
+        self._final_scores = scores if done == self.steps else None
         if self._scored_every and self.team.highest(self.first and self.best.offer(done, self.steps, scores))[0]:
             self.say(f"Stopping, as {self.config.best.score} has not risen since step {self.best.step:,}.")
-            self.steps = done
+            self.steps, self._final_scores = done, scores
 
     def _check_progress(self, done: int, skipped: int) -> None:
         since, skipped_then = self._healthy
@@ -233,9 +235,9 @@ class Training:
         bad: dict[str, Any] = {
             name: why for found in self.team.collect(self.task.bad_files()) for name, why in found.items()
         }
-        scores = self.best.scores
-        if not self._scored_every and self.config.monitor.evaluations:
-            scores = self._evaluate(self.steps)
+        if self._final_scores is None and self.config.monitor.evaluations:
+            self._final_scores = self._evaluate(self.steps)
+        scores = self.best.scores or self._final_scores or {}
         with self.accelerator.autocast():
             outputs = self.task.write_outputs(self.method, self.order, self.out if self.first else None)
         self.say(_listed(outputs))
@@ -251,6 +253,8 @@ class Training:
                 self.best.restore()
                 self.folder.update({"best_step": self.best.step})
                 say(f"The weights of step {self.best.step:,} are kept: {_listed(scores)}")
+            elif self._scored_every:
+                say(f"--val gives no score named {self.config.best.score}, so the last weights are kept.")
             self.task.encoder.save(self.out / WEIGHTS_FILE)
             self.best.discard()
             say(f"The limit was the {limit} stage: {REMEDIES[limit]}.\nThe backbone is in {self.out / WEIGHTS_FILE}.")

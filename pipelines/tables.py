@@ -244,6 +244,8 @@ def _json_rows(path: Path, text: str) -> tuple[list[str], list[Row]]:
         if source.strip():
             try:
                 value = json.loads(source)
+                if "\\ud" in source.lower():
+                    json.dumps(value, ensure_ascii=False).encode()  # refuses half of a character
             except (ValueError, RecursionError) as error:
                 raise UserError(f"{path}, line {line}: it is not a whole JSON value, as JSON Lines needs.") from error
             if not isinstance(value, dict | str):

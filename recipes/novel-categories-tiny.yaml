@@ -1,5 +1,5 @@
 base: parts/tiny
-epochs: 8
+epochs: 10
 method:
   name: novel_categories
   new_classes: 5

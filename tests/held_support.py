@@ -113,6 +113,7 @@ def write_data(root):
         ],
         "labelled.csv": ["text,label", *(f'"{sentence(generator, noun)}",{noun}' for noun in NOUNS[:2] * 60)],
         "synonyms.csv": [",".join([word, *others]) for word, others in SYNONYMS.items()],
+        "dyads.csv": ["graph,source,target", "1,a,b", "2,a,b"],
         "stop.txt": ["the", "quick"],
         "edges.csv": ["source,target", *map(",".join, hubs)],
         "roles.csv": [

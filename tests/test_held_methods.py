@@ -13,14 +13,16 @@ import torch
 from torch.testing import assert_close
 
 from held_support import HELD_METHODS, held_settings, train_held
-from support import assert_identical, final_state, metrics, refusal, run_command
+from support import CPU, ROOT, assert_identical, final_state, metrics, refusal, run_command
 from viewmill.engine.config import load_config
 from viewmill.engine.loop import Interrupted, Training
 from viewmill.engine.step import Stepper
 from viewmill.engine.tasks.interactions import InteractionTask
+from viewmill.evaluation.loading import load_encoder
 from viewmill.tensor_files import read_tensors
 
 every_method = pytest.mark.parametrize("method", HELD_METHODS)
+PINNED_ON = {"simcse-supervised": "sentences.txt", "graphcl": "shapes", "gcc": "dyads.csv", "sgl": "pairs.csv"}
 
 
 def interrupted_after(monkeypatch, steps, train):
@@ -121,3 +123,12 @@ api.embed(run, {str(folder)!r})
 print([name for name in ("transformers", "tokenizers", "torch_geometric", "viewmill.ragged") if name in sys.modules])
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+@pytest.mark.parametrize("method", ["simcse-supervised", "graphcl", "gcc", "sgl"])
+def test_weights_of_format_1_give_the_features_that_they_gave(held, method):
+    stored = ROOT / "tests/formats/v1" / method
+    features, names = load_encoder(stored.with_suffix(".safetensors")).embed(held / PINNED_ON[method], CPU)
+    expected = json.loads(stored.with_suffix(".json").read_text())
+    assert names[:2] == expected["names"]
+    assert_close(features[:2], torch.tensor(expected["features"]), atol=1e-3, rtol=1e-3)

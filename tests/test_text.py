@@ -251,6 +251,8 @@ def test_repeats_and_validation_sentences_are_not_trained_on(held, tmp_path, cap
     run = train_held("simcse", held, tmp_path / "run", data=tmp_path / "more.txt", val=held / "scored.tsv", steps=2)
     record = json.loads((run / "run.json").read_text())
     assert record["data"]["samples"] == len(set(own) - set(scored)) and math.isfinite(record["scores"]["spearman"])
+    probed = train_held("simcse", held, tmp_path / "probed", val=held / "labelled.csv", steps=2)
+    assert "probe_top1" in json.loads((probed / "run.json").read_text())["scores"]
     with pytest.raises(api.UserError, match="matching pair"):
         train_held("simcse-supervised", held, tmp_path / "other", data=held / "scored.tsv")
 
