@@ -93,7 +93,7 @@ class Study:
         """For a GPU."""
         small = {"batch_size": 16, "steps": 2} if self.shortened else {}
         started, name = time.perf_counter(), "cifar-200-epochs"
-        self.run(name, "simclr-cifar", epochs=200, **small)
+        self.run(name, "simclr-cifar", epochs=200, cuda_graphs=True, **small)
         seconds, published = time.perf_counter() - started, "84.8, by lightly, on the official pixels"
         return {
             "seconds": seconds,

@@ -138,7 +138,9 @@ def lewel(shrink: int, _: Path | None) -> Result:
             0,
         )
 
-    return harness.compare({OURS: step_of("lewel-b-imagenet"), "BYOL's step": step_of("byol-imagenet")}, 3), {}
+    return harness.compare(
+        {OURS: step_of("lewel-b-imagenet"), "BYOL's step": step_of("byol-imagenet")}, 7 if shrink == 1 else 3
+    ), {}
 
 
 CASES = {"knn": knn, "embedding": embedding, "kmeans": kmeans, "sela": sela, "lewel": lewel}

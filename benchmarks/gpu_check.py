@@ -26,6 +26,7 @@ PARTS = {
         case: ["benchmarks/training.py", "--cases", case]
         for case in ("simclr-cifar", "simclr-imagenet", "swav-imagenet")
     },
+    "lewel": ["benchmarks/features.py", "--cases", "lewel"],
     "graphs": ["benchmarks/text_graph_speed.py", "--quick", "--cases", *GRAPH_CASES],
     "cifar-200-epochs": ["benchmarks/accuracy.py", "--cases", "cifar-200-epochs"],
 }

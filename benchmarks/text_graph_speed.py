@@ -35,8 +35,9 @@ STEPS = {
 
 def views(method: str, data: Path, scratch: Path, rounds: int) -> Figures:
     run = Training(*load_config(f"{method}-base", {"data": data, "out": scratch}))
-    task, size, steps = run.task, run.config.batch_size, run.order.steps_per_epoch if method == "sgl" else 1
+    task, size = run.task, run.config.batch_size
     task.open_loader(scratch)
+    steps = task.feed.steps_at_once(run.order)  # a call of ours is timed over all that it makes together
     if method == "sgl":
         plain = {"per sample": per_sample.sgl(task.backbone.links, task.backbone.users, size)}
     elif method == "gcc":
@@ -46,7 +47,8 @@ def views(method: str, data: Path, scratch: Path, rounds: int) -> Figures:
         plain = {"per sample": per_sample.graphcl(task.file.graphs(task.file.kinds()), size)}
     else:
         plain = {"per sample": per_sample.text(TextFile(data).sentences(), DISTILBERT, method, size)}
-    batches = task.batches(run.order, count())
+    batches, repeats = task.batches(run.order, count()), 1 if method == "sgl" else steps
+    plain = {name: lambda call=call: [call() for _ in range(repeats)] for name, call in plain.items()}
     figures = harness.compare({OURS: lambda: deque(islice(batches, steps), 0), **plain}, rounds, size * steps)
     return {name: {key: value for key, value in each.items() if key != "ms"} for name, each in figures.items()}
 

@@ -107,6 +107,7 @@ def main() -> None:
             settings = {
                 "data": listing,
                 "batch_size": batch_size,
+                "cuda_graphs": name == "cifar10",
                 "loading.resident": None if name == "cifar10" else False,
             }
             racers = {

@@ -1,14 +1,13 @@
 """The `viewmill` command."""
 
 import argparse
-import gc
-import os
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from ..errors import UserError
+from .process import tune_process
 
 # Each is a module in `commands`, whose docstring is its help.
 COMMANDS = (
@@ -26,7 +25,6 @@ COMMANDS = (
     "doctor",
     "demo",
 )
-COLLECT_AFTER = 200_000  # new objects; at the usual 700, the collector takes a third of the time that imports do
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -41,8 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(words: Sequence[str] | None = None) -> None:
-    gc.set_threshold(COLLECT_AFTER)
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # or page faults take a fifth of a large batch's time on a CPU
+    tune_process()
     options, rest = build_parser().parse_known_args(words)
     try:
         if options.settings is not None:

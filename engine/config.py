@@ -35,7 +35,7 @@ class Config(Settings):
     weights: str | None = None  # to start from: a public model's name, a run, or a safetensors file
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
     compile: bool | None = None  # default: on CUDA, without gradient caching
-    cuda_graphs: bool | None = None  # replay the compiled backbone; default: in a single process
+    cuda_graphs: bool = False  # replay the compiled backbone, which spares the host its launches
     threads: PositiveInt | None = None  # of torch; default: this process's share of the cores
     method: SerializeAsAny[MethodConfig]
     optimiser: Optimising = Optimising()

@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from ..distributed import all_sum_, ranks
+from ..errors import UserError
 from ..methods import Method, Output
 from ..models.backbone import Backbone, batch_norms
 from ..models.norms import synchronise_batch_norms
@@ -48,8 +49,9 @@ class Stepper:
             synchronise_batch_norms(method, device)
         method.to(device, torch.float64 if config.precision == "fp64" else None).train()
         compiled = device.type == "cuda" and config.chunks == 1 if config.compile is None else config.compile
-        graphed = compiled and device.type == "cuda" and config.chunks == 1
-        self._graphed = graphed and (ranks() == 1 if config.cuda_graphs is None else config.cuda_graphs)
+        self._graphed = config.cuda_graphs and device.type == "cuda"
+        if self._graphed and (not compiled or config.chunks > 1):
+            raise UserError("cuda_graphs needs a compiled backbone for images, without gradient caching.")
         for layer in method.modules():
             if isinstance(layer, nn.Conv2d):
                 layer.to(memory_format=torch.channels_last)

@@ -31,7 +31,7 @@ class LightGCN(Backbone):
 
     def _pooled(self, inputs: Sequence[Sparse] | None) -> Tensor:
         """Every node's vector, on the whole graph or on a view that has a matrix for each layer."""
-        total = states = self.table
+        states, total = self.table, self.table.clone()
         for matrix in inputs or [Sparse(self.links, self.get_buffer("weights"))] * self.layers:
-            total = total + (states := matrix @ states)
-        return total / (self.layers + 1)
+            total += (states := matrix @ states)
+        return total.mul_(1 / (self.layers + 1))

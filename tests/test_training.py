@@ -178,7 +178,12 @@ def test_cuda_graphs_train_as_eager_passes_do(folder, tmp_path, method):
     torch.compiler.reset()
     settings = {"steps": 9, "optimiser.name": "sgd", "optimiser.lr": 0.002, "monitor.evaluations": 2}
     eager, graphed = (
-        [row["loss"] for row in metrics(train(method, folder, tmp_path / str(compiled), compile=compiled, **settings))]
+        [
+            row["loss"]
+            for row in metrics(
+                train(method, folder, tmp_path / str(compiled), compile=compiled, cuda_graphs=compiled, **settings)
+            )
+        ]
         for compiled in (False, True)
     )
     assert graphed == pytest.approx(eager, rel=0.05)

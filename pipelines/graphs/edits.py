@@ -16,7 +16,7 @@ from .graphs import Graphs, linked
 Edit = Literal["nodes", "subgraph", "edges", "attributes"]
 RELEASED_RATIO, RELEASED_NEIGHBOURS = 0.1, 0.2
 RELAXATIONS_AT_ONCE = 4
-ENTRIES_AT_ONCE = 2**17
+ENTRIES_AT_ONCE = 2**19
 
 
 class GraphEdits(Settings):

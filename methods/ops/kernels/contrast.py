@@ -12,7 +12,7 @@ from .. import tiled
 LOWEST = tl.constexpr(tiled.LOWEST)
 PROGRAMS_WANTED = 128  # a small batch alone would leave most multiprocessors idle, so the keys are split too
 WIDEST_EMBEDDING = 256  # wider tiles overflow shared memory
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter has no bfloat16 arithmetic
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # it has no bfloat16, so tests round float32 alike
 
 
 class Tile(NamedTuple):
@@ -50,14 +50,24 @@ def _lengths(rows):
 
 
 @triton.jit
+def _half(values):
+    if INTERPRETED:
+        bits = (values.to(tl.int32, bitcast=True) + 0x8000) >> 16 << 16
+        rounded = bits.to(tl.float32, bitcast=True)
+    else:
+        rounded = values.to(tl.bfloat16)
+    return rounded
+
+
+@triton.jit
 def _product(left, right):
     """Float32 goes through the tensor cores as two bfloat16 halves, which keep five digits.
 
     TF32 keeps three, which dividing by the temperature would magnify.
     """
-    if left.dtype == tl.float32 and not INTERPRETED:
-        left_high, right_high = left.to(tl.bfloat16), right.to(tl.bfloat16)
-        left_low, right_low = (left - left_high).to(tl.bfloat16), (right - right_high).to(tl.bfloat16)
+    if left.dtype == tl.float32:
+        left_high, right_high = _half(left), _half(right)
+        left_low, right_low = _half(left - left_high), _half(right - right_high)
         product = tl.dot(left_high, right_high, tl.dot(left_high, right_low, tl.dot(left_low, right_high)))
     else:
         product = tl.dot(left, right, input_precision="ieee", out_dtype=left.dtype)
