@@ -14,6 +14,7 @@ import peers
 from harness import CORES, OURS, Figures
 from viewmill.engine.config import load_config
 from viewmill.engine.launch import DTYPES, choose_precision
+from viewmill.engine.process import tune_process
 from viewmill.engine.step import Stepper
 from viewmill.evaluation.features import Labelled, embed
 from viewmill.evaluation.image_encoder import IMAGENET, ImageEncoder
@@ -124,6 +125,7 @@ def sela(shrink: int, _: Path | None) -> Result:
 
 def lewel(shrink: int, _: Path | None) -> Result:
     """A whole ResNet-50 step on ready-made views of 224 px."""
+    tune_process()
     device, dtype = harness.device(), DTYPES[choose_precision("auto")]
     images = 128 if device.type == "cuda" else 16 if shrink == 1 else 4
     views = torch.randn(2 * images, 3, 224, 224, device=device).to(dtype, memory_format=torch.channels_last)

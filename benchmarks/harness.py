@@ -22,10 +22,8 @@ import psutil
 import torch
 
 from viewmill.engine.commands.options import show
-from viewmill.engine.process import tune_process
 
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", LIGHTLY_DID_VERSION_CHECK="True")
-tune_process()  # as the command line does; here the peers gain from it too
 CORES = len(os.sched_getaffinity(0))
 OURS = "viewmill"
 EPOCH_ENTRIES = 4000 * CORES  # at least, so that the workers of a DataLoader seldom drain

@@ -14,6 +14,7 @@ import harness
 import peers
 from harness import CORES, EPOCH_ENTRIES, OURS, Figures, Tick
 from peers import MULTI_CROP, TWO_VIEWS, Job
+from viewmill.engine.process import tune_process
 from viewmill.evaluation.image_encoder import IMAGENET
 from viewmill.pipelines.augment import Augment
 from viewmill.pipelines.feed import ImageFeed
@@ -25,6 +26,7 @@ from viewmill.pipelines.sources.folder import Files
 from viewmill.pipelines.views import Blur, Jitter, View, by_resolution
 from viewmill.pipelines.workers import Workers
 
+tune_process()  # as the command line does; the peers gain from it too
 CAMERA_SIZE, CAMERA_PICTURES = (4000, 3000), 12
 CHAIN = {
     "jitter": Jitter(p=0.8, brightness=0.8, contrast=0.8, saturation=0.8, hue=0.2),

@@ -18,9 +18,11 @@ from harness import OURS, Tick
 from viewmill.engine.config import load_config
 from viewmill.engine.launch import DTYPES, choose_precision
 from viewmill.engine.loop import Training
+from viewmill.engine.process import tune_process
 from viewmill.models import vision
 from viewmill.pipelines.sources import open_source
 
+tune_process()  # as the command line does; the peers gain from it too
 READY = f"{OURS}, ready-made views"
 WARMUP_SHARE = 0.04
 # Case → its recipe, its data, and its batch on a GPU and on a CPU.

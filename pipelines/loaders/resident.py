@@ -2,10 +2,8 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
 from functools import partial
-from itertools import tee
-from typing import Any
+from itertools import chain
 
 import numpy as np
 import torch
@@ -20,10 +18,10 @@ from ..plan import StepPlan
 from ..reader import Reader
 from ..resize import cpu
 from ..views import Resolution
-from ..workers import started_ahead
 from .base import Crops, Loader, Loading
 
 ABSENT = -1
+IMAGES_AT_ONCE = 512
 
 
 class StoreLoader(Loader):
@@ -46,7 +44,10 @@ class StoreLoader(Loader):
 
 
 class ResidentLoader(StoreLoader):
-    """An image is decoded when first needed, so training starts at once. What overflows the budget is not kept."""
+    """The first steps each decode their own images and a growing number of others, so that training starts at once.
+
+    Decoding beside the steps would cost twice as much, in waits for the GIL. What overflows the budget is not kept.
+    """
 
     def __init__(
         self,
@@ -60,29 +61,33 @@ class ResidentLoader(StoreLoader):
         super().__init__(reader, resolutions, device, settings)
         dtype, count = reader.format.dtype, len(reader.source)
         self._store = torch.empty(int(expected_bytes / dtype.itemsize), dtype=getattr(torch, dtype.name), device=device)
-        self._used, self._most = 0, budget / dtype.itemsize
+        self._next, self._used, self._most = 0, 0, budget / dtype.itemsize
         self._served, self._layout = np.empty(count, np.int64), np.full((count, 3), ABSENT)
 
     def crops(self, plans: Iterable[StepPlan]) -> Iterator[Crops]:
-        plans, ahead = tee(plans)
-        for plan, job in zip(plans, started_ahead(map(self._start, ahead), self.settings.prefetch), strict=True):
-            fresh = {
-                image: rest for future in job for image, *rest in future.result() if self._layout[image, 0] == ABSENT
-            }
-            end = self._add(fresh) if fresh else self._used
+        for plan in plans:
+            self._decode_ahead()
+            absent = np.unique(plan.ids[self._layout[plan.ids, 0] == ABSENT])
+            end = self._add(absent)
             crops = self.crop_store(plan, self._served[plan.ids], self._store, self._layout[plan.ids])
-            if end <= self._most:
-                self._used = end
-            else:
-                self._layout[list(fresh)] = ABSENT
+            self._keep(absent, end)
             yield crops
 
-    def _start(self, plan: StepPlan) -> list[Future[list[tuple[int, int, Pixels]]]]:
-        def decode(first: int, stop: int) -> list[tuple[int, int, Pixels]]:
-            return [(image, *self.reader.use(image, self._pixels)) for image in absent[first:stop]]
+    def _decode_ahead(self) -> None:
+        start, stop = self._next, min(4 * self._next + 1, len(self._layout))
+        for first in range(start, stop, IMAGES_AT_ONCE):
+            absent = first + np.flatnonzero(self._layout[first : min(first + IMAGES_AT_ONCE, stop), 0] == ABSENT)
+            if not self._keep(absent, self._add(absent)):
+                stop = len(self._layout)
+                break
+        self._next = stop
 
-        absent = plan.ids[self._layout[plan.ids, 0] == ABSENT].tolist()
-        return self.workers.start(decode, len(absent)) if absent else []
+    def _keep(self, images: NDArray[np.int64], end: int) -> bool:
+        if fits := end <= self._most:
+            self._used = end
+        else:
+            self._layout[images] = ABSENT
+        return fits
 
     def _pixels(self, picture: Picture) -> Pixels:
         started = time.perf_counter()
@@ -90,9 +95,15 @@ class ResidentLoader(StoreLoader):
         self.reader.seconds["decode"] += time.perf_counter() - started
         return pixels
 
-    def _add(self, fresh: dict[int, list[Any]]) -> int:
-        """Put pictures after those that are kept, and give the place where they end."""
-        images, (served, pictures) = list(fresh), zip(*fresh.values(), strict=True)
+    def _add(self, images: NDArray[np.int64]) -> int:
+        """Decode pictures into the room after those that are kept, and give the place where they end."""
+        if not len(images):
+            return self._used
+
+        def decode(first: int, stop: int) -> list[tuple[int, Pixels]]:
+            return [self.reader.use(image, self._pixels) for image in images[first:stop].tolist()]
+
+        served, pictures = zip(*chain(*self.workers.run(decode, len(images))), strict=True)
         offsets = self._used + np.cumsum([0, *(picture.size for picture in pictures)])
         if (end := int(offsets[-1])) > len(self._store):
             self._store = torch.cat([self._store, self._store.new_empty(end - len(self._store) + end // 8)])
