@@ -67,7 +67,7 @@ class TextTask(HeldTask):
                 f"Supervised training takes rows of an anchor, its positive and perhaps a negative, but {file.path} "
                 f"has {len(file.text_columns)} column(s) of text. Name them with --columns."
             )
-        if file.label_columns():
+        if file.has_labels_or_scores():
             raise UserError(
                 f"{file.path} has labels or scores, but every row would be taken as a matching pair. "
                 "Keep only the rows that match, and remove that column."

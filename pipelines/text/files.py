@@ -53,6 +53,12 @@ class TextFile:
         samples = {column: self.table.sample(column) for column in self.other_columns}
         return named or [column for column, cells in samples.items() if 1 < len(set(cells)) < len(cells)]
 
+    def has_labels_or_scores(self) -> bool:
+        """Whole numbers that never repeat only number the rows."""
+        cells = (cell for column in self.other_columns for cell in self.table.sample(column))
+        fractions = any(NUMBER.fullmatch(cell) and not cell.isdecimal() for cell in cells)
+        return fractions or bool(self.label_columns() or self.table.named(SCORE_HEADINGS))
+
     def labelled(self) -> tuple[list[str], list[str]]:
         labels = self.label_columns()
         if len(self.text_columns) != 1 or len(labels) != 1:
