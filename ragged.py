@@ -18,6 +18,11 @@ def offsets_of(counts: Tensor) -> Tensor:
     return F.pad(counts.cumsum(0), (1, 0))
 
 
+def whole_share(counts: Tensor, share: float) -> Tensor:
+    """Rounded down, without letting 0.29 × 100 fall to 28."""
+    return (share * counts.double() + 1e-9).long()
+
+
 def counting(count: int, like: Tensor) -> Tensor:
     return torch.arange(count, device=like.device)
 

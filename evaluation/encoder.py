@@ -50,17 +50,21 @@ def _weights_file(where: Path) -> Path:
     return where
 
 
-def stored_domain(where: Path) -> str:
+def _domain(description: dict[str, Any]) -> str:
     """The kind of data. Files that viewmill did not write are taken to be for images."""
-    return read_tensors(_weights_file(where), prefix=None)[1].get("encoder", {}).get("domain", "images")
+    return description.get("encoder", {}).get("domain", "images")
+
+
+def stored_domain(where: Path) -> str:
+    return _domain(read_tensors(_weights_file(where), prefix=None)[1])
 
 
 def read_weights(where: Path, domain: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """A backbone's weights and description, from a file, a finished run, or a running one's latest checkpoint."""
-    if (found := stored_domain(where)) != domain:
+    _, description = read_tensors(file := _weights_file(where), prefix=None)
+    if (found := _domain(description)) != domain:
         raise UserError(f"{where} holds an encoder of {found}, not of {domain}.")
-    file = _weights_file(where)
-    tensors, description = read_tensors(file, IN_CHECKPOINT if "step" in read_tensors(file, prefix=None)[1] else "")
+    tensors, _ = read_tensors(file, IN_CHECKPOINT if "step" in description else "")
     return tensors, description.get("encoder", {})
 
 

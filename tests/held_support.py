@@ -5,6 +5,8 @@ import random
 import torch
 
 from viewmill import api
+from viewmill.engine.config import load_config
+from viewmill.engine.loop import Training
 from viewmill.engine.recipes import recipe_names
 
 NOUNS = ("cat", "dog", "bird", "horse", "fish", "mouse", "goat", "sheep")
@@ -44,6 +46,14 @@ def held_settings(method, root, dropout=True):
 def train_held(method, root, out, dropout=True, data=None, **own):
     recipe, usual, settings = held_settings(method, root, dropout)
     return api.train(recipe, data or usual, out, **settings | own)
+
+
+def open_run(method, root, out, dropout=True, **own):
+    """Ready to give batches, outside the loop."""
+    recipe, data, settings = held_settings(method, root, dropout)
+    run = Training(*load_config(recipe, settings | {"data": data, "out": out} | own))
+    run.task.open_loader(out)
+    return run
 
 
 def sentence(generator, noun=None):

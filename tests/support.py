@@ -4,6 +4,7 @@ import importlib
 import io
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -17,7 +18,9 @@ from PIL import Image
 from viewmill import api
 from viewmill.engine.checkpoints import read_latest
 from viewmill.engine.cli import main
+from viewmill.engine.loop import Interrupted
 from viewmill.engine.recipes import recipe_names
+from viewmill.engine.step import Stepper
 from viewmill.pipelines.feed import ImageFeed, Preprocessing
 from viewmill.pipelines.loaders import Loading
 from viewmill.pipelines.pixels import RGB
@@ -189,3 +192,26 @@ def finish(process, succeeds=True):
     output, _ = process.communicate(timeout=400)
     assert (process.returncode == 0) == succeeds, output
     return output
+
+
+def interrupted_after(monkeypatch, steps, train):
+    take_step = Stepper.__call__
+
+    def interrupting(self, batch, step):
+        if step == steps - 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return take_step(self, batch, step)
+
+    with monkeypatch.context() as patched, pytest.raises(Interrupted):
+        patched.setattr(Stepper, "__call__", interrupting)
+        train()
+
+
+def step_without_waiting(stepper, first, second):
+    """The output of a second step, in which any wait for the GPU is an error."""
+    stepper(first, 0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        return stepper(second, 1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

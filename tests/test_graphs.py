@@ -12,11 +12,9 @@ from sklearn.model_selection import GridSearchCV, StratifiedKFold, cross_val_sco
 from sklearn.svm import SVC
 from torch.testing import assert_close
 
-from held_support import held_settings, train_held, write_tu
+from held_support import open_run, train_held, write_tu
 from support import CPU, DEVICE, refusal, run_command
 from viewmill import api
-from viewmill.engine.config import load_config
-from viewmill.engine.loop import Training
 from viewmill.evaluation.folds import SEARCHED_PENALTIES, cross_validate
 from viewmill.methods import ops
 from viewmill.models.gin import build_gin
@@ -107,9 +105,7 @@ def test_gin_and_its_gradients_equal_torch_geometrics(released):
 
 
 def test_graphcls_denominator_leaves_out_the_positive(held, tmp_path):
-    recipe, data, settings = held_settings("graphcl", held)
-    run = Training(*load_config(recipe, settings | {"data": data, "out": tmp_path}))
-    run.task.open_loader(tmp_path)
+    run = open_run("graphcl", held, tmp_path)
     method, (batch,) = run.method.to(run.device), run.task.batches(run.order, [0])
     plain, other = (method.head(method.backbone(view)) for view in batch.views)
     powers = (F.cosine_similarity(plain[:, None], other, dim=2) / 0.2).exp()

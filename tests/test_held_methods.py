@@ -1,8 +1,6 @@
 """What every method for text, graphs and interactions must do."""
 
 import json
-import os
-import signal
 import subprocess
 import sys
 from unittest import mock
@@ -12,10 +10,18 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from held_support import HELD_METHODS, held_settings, train_held
-from support import CPU, ROOT, assert_identical, final_state, metrics, refusal, run_command
-from viewmill.engine.config import load_config
-from viewmill.engine.loop import Interrupted, Training
+from held_support import HELD_METHODS, held_settings, open_run, train_held
+from support import (
+    CPU,
+    ROOT,
+    assert_identical,
+    final_state,
+    interrupted_after,
+    metrics,
+    refusal,
+    run_command,
+    step_without_waiting,
+)
 from viewmill.engine.step import Stepper
 from viewmill.engine.tasks.interactions import InteractionTask
 from viewmill.evaluation.loading import load_encoder
@@ -23,19 +29,6 @@ from viewmill.tensor_files import read_tensors
 
 every_method = pytest.mark.parametrize("method", HELD_METHODS)
 PINNED_ON = {"simcse-supervised": "sentences.txt", "graphcl": "shapes", "gcc": "dyads.csv", "sgl": "pairs.csv"}
-
-
-def interrupted_after(monkeypatch, steps, train):
-    take_step = Stepper.__call__
-
-    def interrupting(self, batch, step):
-        if step == steps - 1:
-            os.kill(os.getpid(), signal.SIGTERM)
-        return take_step(self, batch, step)
-
-    with monkeypatch.context() as patched, pytest.raises(Interrupted):
-        patched.setattr(Stepper, "__call__", interrupting)
-        train()
 
 
 @every_method
@@ -65,17 +58,9 @@ def test_the_loss_falls(held, tmp_path, method):
 @pytest.mark.cuda
 @every_method
 def test_a_step_on_the_gpu_never_waits_for_it(held, tmp_path, method):
-    recipe, data, settings = held_settings(method, held)
-    run = Training(*load_config(recipe, settings | {"data": data, "out": tmp_path}))
-    run.task.open_loader(tmp_path)
+    run = open_run(method, held, tmp_path)
     stepper, (first, second) = Stepper(run.method, run.config, run.device), run.task.batches(run.order, [0, 1])
-    stepper(first, 0)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        output = stepper(second, 1)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert output.loss.isfinite()
+    assert step_without_waiting(stepper, first, second).loss.isfinite()
 
 
 @pytest.mark.parametrize("method", ["simcse", "simcse-supervised", "clear"])

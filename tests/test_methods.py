@@ -2,9 +2,7 @@
 
 import csv
 import math
-import os
 import shutil
-import signal
 
 import pytest
 import torch
@@ -13,10 +11,21 @@ from PIL import Image
 from torch import nn
 from torch.testing import assert_close
 
-from support import CPU, METHODS, QUICK, assert_identical, final_state, metrics, recipe_of, run_command, train
+from support import (
+    CPU,
+    METHODS,
+    QUICK,
+    assert_identical,
+    final_state,
+    interrupted_after,
+    metrics,
+    recipe_of,
+    run_command,
+    step_without_waiting,
+    train,
+)
 from viewmill import api
 from viewmill.engine.config import load_config
-from viewmill.engine.loop import Interrupted
 from viewmill.engine.recipes import recipe_names
 from viewmill.engine.step import Stepper
 from viewmill.evaluation.image_encoder import IMAGENET, ImageEncoder
@@ -74,16 +83,7 @@ def test_every_recipe_builds_its_method(recipe):
 @every_method
 def test_resume_is_exact_and_the_export_loads_strictly(folder, tmp_path, monkeypatch, capsys, method):
     straight = train(method, folder, tmp_path / "straight", steps=20)
-    take_step = Stepper.__call__
-
-    def interrupt_in_the_seventh(self, batch, step):
-        if step == 6:
-            os.kill(os.getpid(), signal.SIGTERM)
-        return take_step(self, batch, step)
-
-    with monkeypatch.context() as patched, pytest.raises(Interrupted):
-        patched.setattr(Stepper, "__call__", interrupt_in_the_seventh)
-        train(method, folder, tmp_path / "broken", steps=20)
+    interrupted_after(monkeypatch, 7, lambda: train(method, folder, tmp_path / "broken", steps=20))
     broken = train(method, folder, tmp_path / "broken", steps=20)
     assert "Resuming from step 7." in capsys.readouterr().err
     assert_identical(final_state(straight), final_state(broken))
@@ -117,13 +117,7 @@ def test_a_step_never_reads_the_device(monkeypatch, method):
 @every_method
 def test_a_step_on_the_gpu_never_waits_for_it(method):
     stepper, batch = stepper_and_batch(method, torch.device("cuda"))
-    stepper(batch, 0)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        output = stepper(batch, 1)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert output.loss.isfinite()
+    assert step_without_waiting(stepper, batch, batch).loss.isfinite()
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from held_support import held_settings, train_held
+from held_support import open_run, train_held
 from support import DEVICE, refusal, run_command
 from viewmill import api
-from viewmill.engine.config import load_config
-from viewmill.engine.loop import Training
 from viewmill.evaluation.recommender import HeldOutPairs, Recommender
 from viewmill.pipelines.interactions import GraphDrops, TripleFeed, read_pairs
 from viewmill.pipelines.plan import Order
@@ -66,9 +64,7 @@ def test_triples_are_uniform_over_users_then_over_the_items_that_they_have_and_l
 @pytest.mark.kernels
 @pytest.mark.parametrize("method", ["sgl", "sgl layers", "lightgcn"])
 def test_the_loss_and_its_gradient_follow_the_formula(held, tmp_path, method):
-    recipe, data, settings = held_settings(method, held)
-    run = Training(*load_config(recipe, settings | {"data": data, "out": tmp_path, "batch_size": 128}))
-    run.task.open_loader(tmp_path)
+    run = open_run(method, held, tmp_path, batch_size=128)
     model, (batch,) = run.method.to(run.device), run.task.batches(run.order, [0])
     table, (users, liked, lacked), links = model.backbone.table, batch.nodes, model.backbone.links
 

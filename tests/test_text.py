@@ -12,11 +12,9 @@ import torch.nn.functional as F
 import transformers
 from torch.testing import assert_close
 
-from held_support import SYNONYMS, TOKENS, held_settings, train_held, write_model
+from held_support import SYNONYMS, TOKENS, open_run, train_held, write_model
 from support import CPU, DEVICE, refusal, run_command
 from viewmill import api
-from viewmill.engine.config import load_config
-from viewmill.engine.loop import Training
 from viewmill.evaluation.text_encoder import load_text_encoder
 from viewmill.evaluation.text_scores import Pairs
 from viewmill.pipelines.held import Draw
@@ -180,9 +178,7 @@ def test_features_and_gradients_equal_the_librarys_padded_pass(tmp_path, kind, p
 
 
 def method_and_batch(name, held, tmp_path, **own):
-    recipe, data, settings = held_settings(name, held, dropout=False)
-    run = Training(*load_config(recipe, settings | {"data": data, "out": tmp_path} | own))
-    run.task.open_loader(tmp_path)
+    run = open_run(name, held, tmp_path, dropout=False, **own)
     return run.method.to(run.device), next(run.task.batches(run.order, [0]))
 
 

@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ...ragged import Ragged
+from ...ragged import Ragged, whole_share
 from ...settings import Settings
 from ..batch import Batch
 from ..held import Draw, HeldFeed, by_step, own_rows
@@ -33,14 +33,10 @@ def lowest(groups: Ragged, keys: Tensor, counts: Tensor) -> Tensor:
     return torch.empty_like(order, dtype=torch.bool).scatter_(0, order, groups.places < groups.spread(counts))
 
 
-def _share_of(counts: Tensor, ratio: float) -> Tensor:
-    return (ratio * counts.double() + 1e-9).long()
-
-
 def _among(graphs: Graphs, chosen: Tensor, ratio: float, draw: Draw) -> Tensor:
     """A mask of that share of the nodes of the `chosen` graphs."""
     members = graphs.members.take(chosen)
-    picked = lowest(members, draw.uniform(len(members.values)), _share_of(members.counts, ratio))
+    picked = lowest(members, draw.uniform(len(members.values)), whole_share(members.counts, ratio))
     return _mask_of(graphs, members.values, picked)
 
 
@@ -63,7 +59,9 @@ def outside_subgraph(graphs: Graphs, chosen: Tensor, settings: GraphEdits, draw:
         for _ in range(1 if settings.released else RELAXATIONS_AT_ONCE):
             earlier = times
             times = times.scatter_reduce(0, links.owners, times.index_select(0, links.values) + arrival, "amin")
-    kept = 1 + _share_of(sizes, RELEASED_NEIGHBOURS) if settings.released else sizes - _share_of(sizes, settings.ratio)
+    kept = (
+        1 + whole_share(sizes, RELEASED_NEIGHBOURS) if settings.released else sizes - whole_share(sizes, settings.ratio)
+    )
     inside = lowest(part.members, 1 - 1 / (1 + times.double()), kept) & times.isfinite()
     return _mask_of(graphs, graphs.members.take(chosen).values, ~inside)
 
@@ -74,7 +72,7 @@ def change_edges(graphs: Graphs, chosen: Tensor, settings: GraphEdits, draw: Dra
     links, nodes = part.links, len(part.links)
     edges = Ragged(links.owners * nodes + links.values, links.offsets[part.starts])
     edges = edges if settings.released else edges.filtered(links.owners < links.values)
-    counts = _share_of(edges.counts, RELEASED_RATIO if settings.released else settings.ratio)
+    counts = whole_share(edges.counts, RELEASED_RATIO if settings.released else settings.ratio)
     kept = edges.values.masked_select(~lowest(edges, draw.uniform(len(edges.values)), counts))
     if settings.released:
         links = Ragged.from_keys(kept, nodes, nodes)

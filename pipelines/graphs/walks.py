@@ -75,11 +75,12 @@ class Structure:
 
     def __init__(self, links: Ragged, settings: Walks) -> None:
         self.links, self.settings = links, settings
-        self._keys = F.pad(links.owners * len(links) + links.values, (0, 1), value=len(links) ** 2)
         self._table = None
         if len(links) <= LARGEST_GRAPH:  # a last row and column stand for padding
             self._table = links.values.new_zeros(len(links) + 1, len(links) + 1, dtype=torch.bool)
             self._table[links.owners, links.values] = True
+        else:
+            self._keys = F.pad(links.owners * len(links) + links.values, (0, 1), value=len(links) ** 2)
 
     def subgraphs(self, members: Ragged, seeds: Tensor) -> Graphs:
         if (largest := int(members.counts.max())) > LARGEST_GRAPH:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...ragged import EMPTY, Ragged, counting
+from ...ragged import EMPTY, Ragged, counting, whole_share
 from ..held import Draw
 from ..tables import read_text
 from .edits import chosen, compacted, lengths
@@ -48,7 +48,7 @@ class Words:
 
 
 def _edits(rows: Tensor, alpha: float) -> Tensor:
-    return (alpha * lengths(rows).double() + 1e-9).long().clamp_min(1)
+    return whole_share(lengths(rows), alpha).clamp_min(1)
 
 
 def _most_edits(rows: Tensor, alpha: float) -> int:

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from ...ragged import EMPTY, Ragged
+from ...ragged import EMPTY, Ragged, offsets_of
 from ...settings import Settings, Share
 from ..batch import Batch
 from ..held import Draw, HeldFeed, by_step, own_rows
@@ -91,7 +90,7 @@ class TextFeed(HeldFeed):
         words = eda.edited(self._words.sentences.padded(ids), kinds, self.views.eda, self._words.synonyms, draw)
         real = words != EMPTY
         tokens = self._spellings.take(words.masked_select(real))
-        by_sentence = Ragged(tokens.values, tokens.offsets[F.pad(real.sum(1).cumsum(0), (1, 0))])
+        by_sentence = Ragged(tokens.values, tokens.offsets[offsets_of(real.sum(1))])
         return by_sentence.padded(torch.arange(len(ids), device=self.device))[:, : self._room]
 
 
