@@ -20,7 +20,7 @@ check: $(VENV)/.extra-dev
 	$(BIN)/ruff format --check .
 	linked=$$(mktemp -d) && trap 'rm -r "$$linked"' EXIT && ln -s "$(CURDIR)" "$$linked/viewmill" && cd "$$linked" && \
 	"$(abspath $(BIN))/mypy" --config-file viewmill/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" \
-		$(addprefix -p viewmill.,engine evaluation methods models pipelines $(basename $(wildcard *.py))) && \
+		$(addprefix -p viewmill.,common engine evaluation methods models pipelines $(basename $(wildcard *.py))) && \
 	"$(abspath $(BIN))/lint-imports" viewmill/pyproject.toml --no-cache
 
 bench: $(VENV)/.extra-dev

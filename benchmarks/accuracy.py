@@ -24,9 +24,9 @@ from viewmill.engine.recipes import recipe_names
 from viewmill.engine.step import section
 from viewmill.evaluation.clustering import agreement, best_clusters
 from viewmill.evaluation.features import LabelledPair, embed, untrained_baseline
-from viewmill.evaluation.image_encoder import ImageEncoder, load_image_encoder
 from viewmill.evaluation.knn import knn_accuracy
-from viewmill.pipelines.sources import open_source
+from viewmill.models.encoders.images import ImageEncoder, load_image_encoder
+from viewmill.pipelines.images.sources import open_source
 
 NOVEL = "novel-categories"
 METHODS = [

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import harness
-from viewmill.evaluation.text_encoder import load_text_encoder
+from viewmill.models.encoders.text import load_text_encoder
 from viewmill.pipelines.text import eda
 from viewmill.pipelines.text.files import TextFile
 from viewmill.pipelines.text.synonyms import open_thesaurus

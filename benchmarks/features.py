@@ -17,12 +17,12 @@ from viewmill.engine.launch import DTYPES, choose_precision
 from viewmill.engine.process import tune_process
 from viewmill.engine.step import Stepper
 from viewmill.evaluation.features import Labelled, embed
-from viewmill.evaluation.image_encoder import IMAGENET, ImageEncoder
 from viewmill.evaluation.knn import knn_predict
 from viewmill.methods import Setup, ops
+from viewmill.models.encoders.images import IMAGENET, ImageEncoder
 from viewmill.pipelines.batch import Batch
-from viewmill.pipelines.feed import Preprocessing
-from viewmill.pipelines.sources import open_source
+from viewmill.pipelines.images.preprocessing import Preprocessing
+from viewmill.pipelines.images.sources import open_source
 
 Result = tuple[Figures, dict[str, Any]]
 

@@ -16,16 +16,16 @@ from PIL import Image
 
 import harness
 from harness import CORES, OURS, Figures
-from viewmill.evaluation.image_encoder import IMAGENET
-from viewmill.pipelines.feed import ImageFeed
-from viewmill.pipelines.pack_writer import Record, write_records
-from viewmill.pipelines.packing import Conversion, pack
-from viewmill.pipelines.plan import Order
-from viewmill.pipelines.sources import Source, open_source
-from viewmill.pipelines.sources.folder import Files
-from viewmill.pipelines.sources.pack import PackLayout
-from viewmill.pipelines.views import View
-from viewmill.pipelines.workers import Workers
+from viewmill.common.workers import Workers
+from viewmill.models.encoders.images import IMAGENET
+from viewmill.pipelines.images.feed import ImageFeed
+from viewmill.pipelines.images.pack_writer import Record, write_records
+from viewmill.pipelines.images.packing import Conversion, pack
+from viewmill.pipelines.images.sources import Source, open_source
+from viewmill.pipelines.images.sources.folder import Files
+from viewmill.pipelines.images.sources.pack import PackLayout
+from viewmill.pipelines.images.views import View
+from viewmill.pipelines.order import Order
 
 SHORT_SIDE, QUALITY = 256, 90
 

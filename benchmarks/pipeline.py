@@ -14,17 +14,18 @@ import harness
 import peers
 from harness import CORES, EPOCH_ENTRIES, OURS, Figures, Tick
 from peers import MULTI_CROP, TWO_VIEWS, Job
+from viewmill.common.workers import Workers
 from viewmill.engine.process import tune_process
-from viewmill.evaluation.image_encoder import IMAGENET
-from viewmill.pipelines.augment import Augment
-from viewmill.pipelines.feed import ImageFeed
-from viewmill.pipelines.loaders import Loading
-from viewmill.pipelines.packing import Conversion, pack
-from viewmill.pipelines.plan import Order, plan_step
-from viewmill.pipelines.sources import Source, open_source
-from viewmill.pipelines.sources.folder import Files
-from viewmill.pipelines.views import Blur, Jitter, View, by_resolution
-from viewmill.pipelines.workers import Workers
+from viewmill.models.encoders.images import IMAGENET
+from viewmill.pipelines.images.augment import Augment
+from viewmill.pipelines.images.feed import ImageFeed
+from viewmill.pipelines.images.loaders import Loading
+from viewmill.pipelines.images.packing import Conversion, pack
+from viewmill.pipelines.images.plan import plan_step
+from viewmill.pipelines.images.sources import Source, open_source
+from viewmill.pipelines.images.sources.folder import Files
+from viewmill.pipelines.images.views import Blur, Jitter, View, by_resolution
+from viewmill.pipelines.order import Order
 
 tune_process()  # as the command line does; the peers gain from it too
 CAMERA_SIZE, CAMERA_PICTURES = (4000, 3000), 12
@@ -178,7 +179,7 @@ def main() -> None:
             kind, crops = RACES[case]
             prepared[kind] = prepared.get(kind) or prepare(kind, data, Path(scratch))
             job = Job(crops=crops, batch_size=(8 if kind == "camera" else 64) * max(CORES // 4, 1), **prepared[kind])
-            preload = ["viewmill.evaluation.image_encoder", "lightly.transforms", "albumentations", "kornia"]
+            preload = ["viewmill.models.encoders.images", "lightly.transforms", "albumentations", "kornia"]
             results[case] = harness.race(
                 racers(job, chosen, scaling=case == next(iter(RACES))), rounds, seconds, preload
             )

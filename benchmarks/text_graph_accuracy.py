@@ -12,7 +12,7 @@ from typing import Any
 import eda_study
 import harness
 from viewmill import api
-from viewmill.evaluation import other_protocols
+from viewmill.evaluation import table_protocols
 from viewmill.pipelines.text.files import TextFile
 
 DISTILBERT = "distilbert/distilbert-base-uncased"
@@ -50,19 +50,19 @@ class Study:
             "\n".join(sentence for sentence in TextFile(train).sentences() if sentence not in scored)
         )
         encoders = {"before": DISTILBERT, "after": self.train(recipe, recipe, corpus, val=dev)}
-        results = {when: other_protocols.sts(where, test, self.device) for when, where in encoders.items()}
+        results = {when: table_protocols.sts(where, test, self.device) for when, where in encoders.items()}
         scores = {f"spearman {when}": result["spearman"] for when, result in results.items()}
         if recipe == "clear":
             sst = [harness.shared(f"text/sst2/{part}.tsv.gz") for part in ("train", "test")]
             for when, where in encoders.items():
-                scores[f"SST-2 probe {when}"] = other_protocols.probe(where, *sst, self.device)["top1"]
+                scores[f"SST-2 probe {when}"] = table_protocols.probe(where, *sst, self.device)["top1"]
         return scores | {"word overlap": results["after"]["word_overlap"]}
 
     def graphs(self, recipe: str, name: str, seeds: int = SEEDS) -> dict[str, Any]:
         data, results = harness.shared(f"graphs/{name}"), []
         for seed in self.seeds[:seeds]:
             run = self.train(recipe, f"{recipe}-{name}-{seed}", data, seed=seed)
-            results.append(other_protocols.folds(run, data, self.device, seed=seed))
+            results.append(table_protocols.folds(run, data, self.device, seed=seed))
         by_seed = [result["accuracy"] for result in results]
         return {
             "accuracy": statistics.mean(by_seed),
@@ -75,7 +75,7 @@ class Study:
         run = self.train(recipe, recipe, train, val=val)
         record = json.loads(Path(run, "run.json").read_text())
         chosen = {"validation recall": record["scores"]["recall"], "best step": record["best_step"]}
-        return other_protocols.rank(run, test, self.device) | chosen
+        return table_protocols.rank(run, test, self.device) | chosen
 
     def cases(self) -> dict[str, Any]:
         return {

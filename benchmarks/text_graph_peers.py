@@ -15,9 +15,9 @@ import peers
 import per_sample
 from harness import Tick
 from viewmill.engine.launch import DTYPES, choose_precision
-from viewmill.evaluation.recommender import Recommender
+from viewmill.models.encoders.recommender import Recommender
 from viewmill.pipelines.graphs.files import read_graphs
-from viewmill.pipelines.interactions import read_pairs
+from viewmill.pipelines.interactions.files import read_pairs
 from viewmill.pipelines.text.files import TextFile
 
 

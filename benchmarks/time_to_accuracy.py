@@ -14,10 +14,10 @@ import training
 from viewmill import api
 from viewmill.engine.config import load_config
 from viewmill.evaluation.features import LabelledPair
-from viewmill.evaluation.image_encoder import IMAGENET, ImageEncoder, load_image_encoder
 from viewmill.evaluation.knn import knn_accuracy
+from viewmill.models.encoders.images import IMAGENET, ImageEncoder, load_image_encoder
 from viewmill.models.vision import Architecture
-from viewmill.pipelines.sources import open_source
+from viewmill.pipelines.images.sources import open_source
 
 RECIPE, RAMP, GROWTH = "simclr-tiny", {"first": 0.5, "until": 0.6}, 1.3
 

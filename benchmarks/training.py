@@ -20,7 +20,7 @@ from viewmill.engine.launch import DTYPES, choose_precision
 from viewmill.engine.loop import Training
 from viewmill.engine.process import tune_process
 from viewmill.models import vision
-from viewmill.pipelines.sources import open_source
+from viewmill.pipelines.images.sources import open_source
 
 tune_process()  # as the command line does; the peers gain from it too
 READY = f"{OURS}, ready-made views"

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from pydantic import PositiveInt
 
-from ..evaluation.encoder import Encoder, load_strictly
-from ..settings import Settings, Share
-from ..tensor_files import read_tensors, write_tensors
+from ..common.settings import Settings, Share
+from ..common.tensor_files import read_tensors, write_tensors
+from ..models.encoders.base import Encoder, load_strictly
 
 BEST_FILE = "best.safetensors"  # until the run is finished
 

@@ -9,12 +9,12 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from ..errors import UserError
-from ..evaluation.encoder import saved_steps
-from ..files import PARTIAL_SUFFIX
-from ..pipelines.progress import say
-from ..settings import Settings
-from ..tensor_files import DamagedFile, read_tensors, write_tensors
+from ..common.errors import UserError
+from ..common.files import PARTIAL_SUFFIX
+from ..common.progress import say
+from ..common.settings import Settings
+from ..common.tensor_files import DamagedFile, read_tensors, write_tensors
+from ..models.encoders.base import saved_steps
 
 
 class Saving(Settings):

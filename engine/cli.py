@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from ..errors import UserError
+from ..common.errors import UserError
 from .process import tune_process
 
 # Each is a module in `commands`, whose docstring is its help.

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, SerializeAsAny, ValidationError
 
-from ..errors import UserError
+from ..common.errors import UserError
+from ..common.settings import Settings
 from ..methods import Method, MethodConfig, find_method
-from ..settings import Settings
 from .best import Selecting
 from .checkpoints import Saving
 from .monitors import Monitoring

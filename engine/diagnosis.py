@@ -10,15 +10,16 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..evaluation.encoder import default_device
-from ..evaluation.image_encoder import IMAGENET
-from ..pipelines.augment import Augment
-from ..pipelines.feed import ImageFeed
-from ..pipelines.loaders import Crops, LoaderName, Loading
-from ..pipelines.plan import Order, plan_step
-from ..pipelines.sources import open_source
-from ..pipelines.views import Blur, Jitter, View, by_resolution
-from ..pipelines.workers import usable_cores
+from ..common.devices import default_device
+from ..common.workers import usable_cores
+from ..models.encoders.images import IMAGENET
+from ..pipelines.images.augment import Augment
+from ..pipelines.images.feed import ImageFeed
+from ..pipelines.images.loaders import Crops, LoaderName, Loading
+from ..pipelines.images.plan import plan_step
+from ..pipelines.images.sources import open_source
+from ..pipelines.images.views import Blur, Jitter, View, by_resolution
+from ..pipelines.order import Order
 from .launch import choose_precision
 
 LIBRARIES = ("viewmill", "torch", "torchvision", "triton", "numba", "kornia", "accelerate", "timm", "simplejpeg")

@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from ..evaluation.encoder import default_device
+from ..common.devices import default_device
+from ..evaluation.embedding import embed_data
 from ..evaluation.export import preprocessing_card
-from ..evaluation.image_encoder import ImageEncoder
-from ..evaluation.loading import load_encoder
 from ..methods import Method
 from ..models.backbone import Backbone
+from ..models.encoders.images import ImageEncoder
+from ..models.encoders.loading import load_encoder
 from .config import load_config
 from .loop import Training
 
@@ -52,5 +53,5 @@ def load_backbone(run: str | Path, network: nn.Module | None = None) -> Backbone
 
 def embed(run: str | Path, data: str | Path, network: nn.Module | None = None) -> Embedded:
     """The features of every readable image, or of each sentence, graph, node, user or item; and their names."""
-    features, names = load_encoder(run, network=network).embed(Path(data), default_device())
+    features, names = embed_data(load_encoder(run, network=network), Path(data), default_device())
     return Embedded(features.cpu().numpy(), names)

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState
 
-from ..distributed import ranks
-from ..errors import UserError
-from ..pipelines.workers import usable_cores
+from ..common.collectives import ranks
+from ..common.errors import UserError
+from ..common.workers import usable_cores
 from .config import Config
 
 PEER_TIMEOUT = timedelta(minutes=15)  # a dead peer is noticed at once; this is for one that hangs
@@ -73,7 +73,7 @@ def start_accelerator(config: Config) -> tuple[Accelerator, str]:
     return accelerator, precision
 
 
-class Team:
+class HostGroup:
     """Agreement between ranks on the host, over Gloo, so that it never waits for a GPU."""
 
     def __init__(self) -> None:

@@ -10,22 +10,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..distributed import rank, ranks
-from ..errors import UserError
-from ..evaluation.encoder import WEIGHTS_FILE
-from ..files import write_text
+from ..common.collectives import rank, ranks
+from ..common.errors import UserError
+from ..common.files import write_text
+from ..common.progress import Progress, say
 from ..methods import Method, Output, Setup
-from ..pipelines.plan import Order
-from ..pipelines.progress import Progress, say
+from ..models.encoders.base import WEIGHTS_FILE
+from ..pipelines.order import Order
 from .best import BestWeights
 from .checkpoints import CheckpointWriter, read_latest
 from .config import Config
-from .launch import DTYPES, Team, start_accelerator, stop_requests
+from .launch import DTYPES, HostGroup, start_accelerator, stop_requests
 from .monitors import Monitors
-from .pace import REMEDIES, Pace, limiting_stage
 from .run_folder import RunFolder
 from .step import Stepper, section
 from .tasks import find_task
+from .throughput import REMEDIES, Throughput, limiting_stage
 
 MOST_SKIPPED_IN_A_ROW = 50
 SCRATCH = ".scratch"  # in the run folder, until the run is finished
@@ -45,7 +45,7 @@ class Training:
         self.config, self.out = config, config.out.expanduser()
         self._method_class, self._evaluating_seconds = method_class, 0.0
         self.accelerator, self.precision = start_accelerator(config)
-        self.device, self.first, self.team = self.accelerator.device, rank() == 0, Team()
+        self.device, self.first, self.hosts = self.accelerator.device, rank() == 0, HostGroup()
         torch.manual_seed(config.seed)
         self.task = find_task(method_class.domain)(config, self.device, DTYPES[self.precision], network)
         self.order = Order(self.task.samples, config.batch_size, config.seed, rank(), ranks())
@@ -118,14 +118,14 @@ class Training:
                 verdict = self.folder.is_finished
             except UserError as error:
                 verdict = str(error)
-        verdict = self.team.collect(verdict)[0]
+        verdict = self.hosts.collect(verdict)[0]
         if isinstance(verdict, str):
             raise UserError(verdict)
         return verdict
 
     def _resume(self) -> int:
         tensors, description = read_latest(self.out) or ({}, {"step": 0})
-        if len(set(self.team.collect(description["step"]))) > 1:
+        if len(set(self.hosts.collect(description["step"]))) > 1:
             raise UserError(f"The machines see different checkpoints in {self.out}. Put it on a shared file system.")
         if tensors:
             self.stepper.restore(tensors, description)
@@ -150,10 +150,10 @@ class Training:
             scores = self._evaluate(0)
             if self.first:
                 self.folder.update({"starting_scores": scores})
-        self.pace = Pace(self.task.stage_seconds, self.config.batch_size)
-        self.pace.totals.update(self._earlier_seconds)
+        self.throughput = Throughput(self.task.stage_seconds, self.config.batch_size)
+        self.throughput.totals.update(self._earlier_seconds)
         self._healthy = start, float(self.stepper.skipped)
-        batches = self.pace.timed(self.task.batches(self.order, range(start, self.steps)))
+        batches = self.throughput.timed(self.task.batches(self.order, range(start, self.steps)))
 
         with stop_requests() as request, Progress("step", self.steps, start, self.first) as self.progress:
             for done, batch in enumerate(batches, start + 1):
@@ -165,8 +165,8 @@ class Training:
                     self._log(done, output, announce=done in (start + 1, self.steps))
                     if done in evaluations:
                         self._score(done)
-                    self.pace.restart()
-                stop, due = self.team.highest(request.signal, self.first and self.writer.is_due(done))
+                    self.throughput.restart()
+                stop, due = self.hosts.highest(request.signal, self.first and self.writer.is_due(done))
                 if stop or due or done == self.steps:
                     self._save(done)
                 if stop:
@@ -181,7 +181,7 @@ class Training:
             "lr": self.stepper.rate,
             "skipped": int(self.stepper.skipped),
         }
-        values |= self.pace.read() | {"epoch": done / self.order.steps_per_epoch}
+        values |= self.throughput.read() | {"epoch": done / self.order.steps_per_epoch}
         values |= self.task.read_method(self.method)
         if self.first:
             self.folder.log(done, values)
@@ -194,7 +194,7 @@ class Training:
     def _score(self, done: int) -> None:
         scores = self._evaluate(done)
         self._final_scores = scores if done == self.steps else None
-        if self._scored_every and self.team.highest(self.first and self.best.offer(done, self.steps, scores))[0]:
+        if self._scored_every and self.hosts.highest(self.first and self.best.offer(done, self.steps, scores))[0]:
             self.say(f"Stopping, as {self.config.best.score} has not risen since step {self.best.step:,}.")
             self.steps, self._final_scores = done, scores
 
@@ -223,17 +223,19 @@ class Training:
             if self.monitors.probe is not None:
                 tensors |= {f"probe/{name}": value for name, value in self.monitors.probe.state_dict().items()}
             self.writer.save(
-                done, tensors, values | {"seconds": dict(self.pace.totals), "encoder": self.task.encoder.description()}
+                done,
+                tensors,
+                values | {"seconds": dict(self.throughput.totals), "encoder": self.task.encoder.description()},
             )
 
     def _wait_for_save(self) -> None:
         self.writer.wait()
-        self.team.highest(0)  # a launcher kills the other ranks as soon as one exits
+        self.hosts.highest(0)  # a launcher kills the other ranks as soon as one exits
 
     def _finish(self) -> None:
         self._wait_for_save()
         bad: dict[str, Any] = {
-            name: why for found in self.team.collect(self.task.bad_files()) for name, why in found.items()
+            name: why for found in self.hosts.collect(self.task.bad_files()) for name, why in found.items()
         }
         if self._final_scores is None and self.config.monitor.evaluations:
             self._final_scores = self._evaluate(self.steps)
@@ -245,8 +247,8 @@ class Training:
             if bad:
                 write_text(self.out / "bad-files.txt", "".join(f"{name}: {why}\n" for name, why in sorted(bad.items())))
                 say(f"{len(bad)} bad file(s) were replaced by other images. See {self.out / 'bad-files.txt'}.")
-            limit = limiting_stage(self.pace.totals)
-            seconds = {**self.pace.totals, "evaluation": self._evaluating_seconds}
+            limit = limiting_stage(self.throughput.totals)
+            seconds = {**self.throughput.totals, "evaluation": self._evaluating_seconds}
             self.folder.update({"seconds": seconds, "limit": limit, "bad_files": len(bad), "scores": scores | outputs})
             shutil.rmtree(self.out / SCRATCH, ignore_errors=True)
             if self.best.scores:
@@ -258,7 +260,7 @@ class Training:
             self.task.encoder.save(self.out / WEIGHTS_FILE)
             self.best.discard()
             say(f"The limit was the {limit} stage: {REMEDIES[limit]}.\nThe backbone is in {self.out / WEIGHTS_FILE}.")
-        self.team.highest(0)
+        self.hosts.highest(0)
 
 
 def _listed(scores: dict[str, float]) -> str:

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from ..distributed import all_sum_, gather, ranks
+from ..common.collectives import all_sum_, gather, ranks
+from ..common.settings import Settings
 from ..methods import Method, Output
 from ..methods.ops import full_precision, unit
-from ..settings import Settings
 
 LOWEST_SPREAD = 0.1
 LOWEST_RANK = 2.5

@@ -6,9 +6,9 @@ from typing import Any, Literal
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
+from ..common.settings import Settings, Share
 from ..methods import Method, Setup
 from ..methods.ops import LARS
-from ..settings import Settings, Share
 
 REFERENCE_BATCH = 256
 LONGEST_WARMUP_SHARE = 0.25  # so that a shortened run still reaches its peak and comes down

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from ..errors import UserError
+from ..common.errors import UserError
 
 BUILT_IN = Path(str(resources.files("viewmill.recipes")))
 

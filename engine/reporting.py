@@ -6,22 +6,22 @@ from typing import Any
 
 from PIL import Image
 
-from ..errors import UserError
+from ..common.devices import default_device
+from ..common.errors import UserError
 from ..evaluation import figures, report
-from ..evaluation.encoder import default_device
 from ..evaluation.features import untrained_baseline
-from ..evaluation.image_encoder import load_image_encoder, starting_weights
 from ..evaluation.pictures import view_sheet
-from ..pipelines.feed import ImageFeed
-from ..pipelines.loaders import Loading
-from ..pipelines.plan import Order
-from ..pipelines.sources import open_source
-from ..pipelines.views import View
+from ..models.encoders.images import load_image_encoder, starting_weights
+from ..pipelines.images.feed import ImageFeed
+from ..pipelines.images.loaders import Loading
+from ..pipelines.images.sources import open_source
+from ..pipelines.images.views import View
+from ..pipelines.order import Order
 from .checkpoints import read_latest
-from .pace import REMEDIES, limiting_stage
 from .recipes import flattened
 from .run_folder import read_evaluations, read_metrics
-from .tasks.images import scored_on
+from .tasks.image_scores import scored_on
+from .throughput import REMEDIES, limiting_stage
 
 SHOWN_IMAGES = 6
 

@@ -11,10 +11,10 @@ from typing import Any, Self
 
 import yaml
 
-from ..errors import UserError
-from ..evaluation.encoder import WEIGHTS_FILE, saved_steps
-from ..files import write_text
-from ..pipelines.progress import say
+from ..common.errors import UserError
+from ..common.files import write_text
+from ..common.progress import say
+from ..models.encoders.base import WEIGHTS_FILE, saved_steps
 from .recipes import flattened
 
 # Settings that leave the plan and the optimisation alone, so that they may change when a run resumes.

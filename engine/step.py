@@ -8,8 +8,8 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from ..distributed import all_sum_, ranks
-from ..errors import UserError
+from ..common.collectives import all_sum_, ranks
+from ..common.errors import UserError
 from ..methods import Method, Output
 from ..models.backbone import Backbone, batch_norms
 from ..models.norms import synchronise_batch_norms

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from ..errors import UserError
-from ..pipelines.sources.base import is_image_name
-from ..pipelines.sources.folder import walk
+from ..common.errors import UserError
+from ..pipelines.images.sources.base import is_image_name
+from ..pipelines.images.sources.folder import walk
 from ..pipelines.tables import read_text
 
 

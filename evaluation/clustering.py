@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..files import replacing
+from ..common.files import replacing
 from ..methods.ops import contingency, kmeans, normalised_mutual_information, unit
-from ..pipelines.sources import Source
+from ..pipelines.images.sources import Source
 from ..pipelines.tables import FORMULA_STARTS
 
 STARTS = 10

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import UserError
-from ..pipelines.decode import open_picture
-from ..pipelines.pixels import BadImage
+from ..common.errors import UserError
+from ..models.encoders.images import ImageEncoder
+from ..pipelines.images.decode import open_picture
+from ..pipelines.images.pixels import BadImage
 from .features import fit_statistics
-from .image_encoder import ImageEncoder
 
 STATISTICS_PICTURES, STATISTICS_SIDE, STATISTICS_BATCH = 64, 256, 8
 

@@ -13,12 +13,12 @@ from torchvision.models.detection import FasterRCNN, MaskRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
 
-from ..errors import import_extra
+from ..common.errors import import_extra
 from ..models.backbone import Backbone
+from ..models.encoders.base import evaluating
+from ..models.encoders.images import ImageEncoder
 from .annotations import Annotated
 from .dense import read_picture
-from .encoder import evaluating
-from .image_encoder import ImageEncoder
 from .supervised import fit, shuffled, trainable_copy
 
 INSTALL = "pip install pycocotools"

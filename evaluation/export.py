@@ -13,10 +13,10 @@ import yaml
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..errors import UserError, import_extra
-from ..files import refuse_existing, replacing
+from ..common.errors import UserError, import_extra
+from ..common.files import refuse_existing, replacing
 from ..models import networks, vision
-from .image_encoder import ImageEncoder
+from ..models.encoders.images import ImageEncoder
 
 # The first suffix is the one used inside a folder.
 SUFFIXES = {
@@ -32,20 +32,7 @@ Reloaded = Callable[[Tensor], Tensor]
 
 
 def preprocessing_card(encoder: ImageEncoder) -> dict[str, Any]:
-    preprocessing = encoder.preprocessing
-    return {
-        "input": "(pixels / white - mean) / std, as (images, channels, height, width)",
-        "channels": preprocessing.format.channels,
-        "channel_order": {1: "grey", 3: "RGB"}.get(preprocessing.format.channels, "as in the files"),
-        "white": preprocessing.format.white,
-        "mean": preprocessing.statistics.mean,
-        "std": preprocessing.statistics.std,
-        "size": preprocessing.size,
-        "crop_share": preprocessing.centre_share,
-        "interpolation": "bilinear, antialiased",
-        "front": encoder.front,
-        "features": encoder.backbone.width,
-    }
+    return encoder.preprocessing.card() | {"front": encoder.front, "features": encoder.backbone.width}
 
 
 def export(encoder: Any, target: str, out: Path) -> list[Path]:

@@ -8,15 +8,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..distributed import gather_uneven, rank, ranks
-from ..errors import UserError
+from ..common.collectives import gather_uneven, rank, ranks
+from ..common.errors import UserError
+from ..common.progress import Progress
 from ..models.backbone import average_pool
-from ..pipelines.feed import ImageFeed
-from ..pipelines.progress import Progress
+from ..models.encoders.base import evaluating
+from ..models.encoders.images import ImageEncoder
+from ..pipelines.images.feed import ImageFeed
+from ..pipelines.images.sources import UNLABELLED, Source
 from ..pipelines.randomness import held_out_mask, sample_ids
-from ..pipelines.sources import UNLABELLED, Source
-from .encoder import evaluating
-from .image_encoder import ImageEncoder
 
 PIXELS_PER_BATCH = {"cpu": 2**18, "cuda": 2**23}  # on the CPU, small enough for activations to stay in cache
 HELD_OUT_SHARE = 0.2

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
+from ..models.encoders.images import ImageEncoder
 from .features import LabelledPair
-from .image_encoder import ImageEncoder
 from .supervised import accuracies, cropped_batches, fit, trainable_copy, zero_linear
 
 BATCH = 64

@@ -14,11 +14,11 @@ from sklearn.model_selection import StratifiedKFold
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.svm import SVC
 
-from ..errors import UserError
+from ..common.errors import UserError
+from ..common.workers import Workers
+from ..models.encoders.graphs import GraphEncoder
 from ..pipelines.graphs.files import GraphFile
 from ..pipelines.randomness import sample_ids
-from ..pipelines.workers import Workers
-from .graph_encoder import GraphEncoder
 
 FOLDS, INNER_FOLDS = 10, 5
 SEARCHED_PENALTIES = tuple(10.0**power for power in range(-3, 4))

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..devices import products
+from ..common.devices import products
 from ..methods.ops.tiled import row_tiles
 from .features import Labelled
 

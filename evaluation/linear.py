@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..models.encoders.base import evaluating
+from ..models.encoders.images import ImageEncoder
 from ..pipelines.randomness import held_out_mask
-from .encoder import evaluating
 from .features import Labelled, LabelledPair, embed, feature_function
-from .image_encoder import ImageEncoder
 from .supervised import accuracies, cropped_batches, fit, shuffled, zero_linear
 
 RATES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from ..pipelines.feed import ImageFeed, Preprocessing
-from ..pipelines.plan import Order
+from ..pipelines.images.feed import ImageFeed
+from ..pipelines.images.preprocessing import Preprocessing
+from ..pipelines.order import Order
 
 GAP = 4
 SMALLEST_CELL = 96

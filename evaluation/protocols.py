@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import UserError
-from ..pipelines.sources import open_source
+from ..common.errors import UserError
+from ..models.encoders.images import ImageEncoder
+from ..pipelines.images.sources import open_source
 from .clustering import agreement, best_clusters
 from .dense import untrained_for
 from .features import LabelledPair, untrained_baseline
 from .finetune import finetune
-from .image_encoder import ImageEncoder
 from .knn import knn_accuracy
 from .linear import augmented_probe, linear_probe
 

@@ -7,11 +7,11 @@ import jinja2
 import numpy as np
 import torch
 
+from ..models.encoders.images import ImageEncoder
+from ..pipelines.images.sources import Source
 from ..pipelines.randomness import sample_ids
-from ..pipelines.sources import Source
 from . import figures
 from .features import LabelledPair, centre_batches, embed
-from .image_encoder import ImageEncoder
 from .knn import knn_accuracy, nearest
 from .pictures import contact_sheet, displayable
 

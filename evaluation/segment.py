@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from ..errors import UserError
-from ..pipelines.sources.base import is_image_name
-from ..pipelines.sources.folder import walk
+from ..common.errors import UserError
+from ..models.encoders.base import evaluating
+from ..models.encoders.images import ImageEncoder
+from ..pipelines.images.sources.base import is_image_name
+from ..pipelines.images.sources.folder import walk
 from .dense import normalised, read_picture
-from .encoder import evaluating
 from .features import pick_block
-from .image_encoder import ImageEncoder
 from .supervised import fit, shuffled, zero_linear
 
 IGNORED = 255

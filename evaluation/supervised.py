@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ..pipelines.feed import ImageFeed
-from ..pipelines.plan import Order
-from ..pipelines.progress import Progress
-from ..pipelines.sources import Source, Subset
-from ..pipelines.views import View
-from .image_encoder import ImageEncoder
+from ..common.progress import Progress
+from ..models.encoders.images import ImageEncoder
+from ..pipelines.images.feed import ImageFeed
+from ..pipelines.images.sources import Source, Subset
+from ..pipelines.images.views import View
+from ..pipelines.order import Order
 
 Item = TypeVar("Item")
 WARMUP_SHARE = 0.05

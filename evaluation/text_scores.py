@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from scipy.stats import spearmanr
 
-from ..errors import UserError
+from ..common.errors import UserError
+from ..models.encoders.text import TextEncoder
 from ..pipelines.randomness import held_out_mask
 from ..pipelines.text.files import TextFile
 from .features import HELD_OUT_SHARE, Labelled
 from .linear import linear_probe
-from .text_encoder import TextEncoder
 
 
 class Pairs(NamedTuple):

@@ -3,7 +3,7 @@
 from importlib import import_module
 from importlib.util import find_spec
 
-from ..errors import UserError
+from ..common.errors import UserError
 from .base import Method, MethodConfig, Output, Setup
 
 __all__ = ["Method", "MethodConfig", "Output", "Setup", "find_method"]

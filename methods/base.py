@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ..distributed import gather
-from ..errors import UserError
+from ..common.collectives import gather
+from ..common.errors import UserError
+from ..common.settings import Settings
 from ..models.backbone import Backbone
-from ..settings import Settings
 from .ops.precision import widened
 
 # A longer queue would often hold an image's own earlier key among its negatives.

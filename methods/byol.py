@@ -4,10 +4,10 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from ..common.settings import Share
 from ..models.backbone import Backbone, momentum_copy
 from ..models.heads import mlp
 from ..pipelines.batch import Batch
-from ..settings import Share
 from .base import Method, MethodConfig, Output, Setup
 from .ops import annealed_momentum, momentum_update, unit
 

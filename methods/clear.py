@@ -3,8 +3,8 @@
 import torch.nn.functional as F
 from pydantic import PositiveFloat
 
-from ..distributed import all_sum_, ranks
-from ..errors import UserError
+from ..common.collectives import all_sum_, ranks
+from ..common.errors import UserError
 from ..models.backbone import Backbone
 from ..models.heads import mlp
 from ..pipelines.batch import Batch

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor
 
-from ..errors import UserError
+from ..common.errors import UserError
 from ..models.backbone import Backbone
 from ..models.networks import Front, to_lab
 from ..pipelines.batch import Batch

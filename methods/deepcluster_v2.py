@@ -6,7 +6,7 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from ..distributed import from_first_rank
+from ..common.collectives import from_first_rank
 from ..models.backbone import Backbone
 from ..models.heads import mlp
 from ..pipelines.batch import Batch

@@ -6,9 +6,9 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from ..common.settings import Share
 from ..models.backbone import Backbone, momentum_copy
 from ..pipelines.batch import Batch
-from ..settings import Share
 from .base import Method, MethodConfig, Output, Setup
 from .ops import annealed_momentum, full_precision, gather, momentum_update, swapped_loss, unit
 

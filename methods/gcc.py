@@ -4,10 +4,10 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat
 from torch import nn
 
+from ..common.settings import Share
 from ..models.backbone import Backbone, momentum_copy
 from ..pipelines.batch import Batch
 from ..pipelines.graphs.graphs import Graphs
-from ..settings import Share
 from .base import Method, MethodConfig, Output, Setup
 from .moco import describe_negatives
 from .ops import Queue, batch_infonce, momentum_update, queue_infonce

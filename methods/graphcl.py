@@ -4,7 +4,7 @@ import math
 
 from pydantic import PositiveFloat
 
-from ..distributed import rank
+from ..common.collectives import rank
 from ..models.backbone import Backbone
 from ..models.gin import xavier
 from ..models.heads import mlp

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from ..devices import to_device
-from ..distributed import own_rows
+from ..common.collectives import own_rows
+from ..common.devices import to_device
+from ..common.settings import Share
 from ..models.backbone import Backbone
 from ..pipelines.batch import Batch
-from ..settings import Share
 from .base import Method, MethodConfig, Output, Setup
 from .ops.precision import widened
 from .parts.decoder import Decoder

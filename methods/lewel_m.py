@@ -4,12 +4,12 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from ..devices import to_device
-from ..distributed import own_rows
+from ..common.collectives import own_rows
+from ..common.devices import to_device
+from ..common.settings import Share
 from ..models.backbone import Backbone, momentum_copy
 from ..models.heads import mlp
 from ..pipelines.batch import Batch
-from ..settings import Share
 from .base import Method, Output, Setup
 from .moco import MoCo, describe_negatives
 from .ops import Queue, momentum_update, queue_infonce, unit

@@ -6,10 +6,10 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from ..devices import to_device
+from ..common.devices import to_device
+from ..common.settings import Share
 from ..models.backbone import Backbone
 from ..pipelines.batch import Batch
-from ..settings import Share
 from .base import Method, MethodConfig, Output, Setup
 from .ops import gather, log_partition, unit
 

@@ -6,10 +6,10 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import nn
 
+from ..common.settings import Share
 from ..models.backbone import Backbone, momentum_copy
 from ..models.heads import mlp
 from ..pipelines.batch import Batch
-from ..settings import Share
 from .base import Method, MethodConfig, Output, Setup
 from .ops import Queue, momentum_update, queue_infonce, unit
 from .parts.shuffled_norm import encode_shuffled, group_batch_norms

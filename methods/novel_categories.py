@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from ..errors import UserError
+from ..common.errors import UserError
+from ..common.settings import Share
 from ..models.backbone import Backbone
 from ..pipelines.batch import Batch
-from ..settings import Share
 from .base import Method, MethodConfig, Output, Setup
 from .ops import full_precision, gather, unit
 from .rotation import quarter_turns

@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from ..distributed import rank
+from ..common.collectives import rank
+from ..common.progress import say
 from ..models.backbone import Backbone
 from ..pipelines.batch import Batch
-from ..pipelines.progress import say
 from .base import Method, MethodConfig, Output, Setup
 from .ops import balanced_labels, full_precision
 from .parts.labelling import PseudoLabels

@@ -4,9 +4,9 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from ..distributed import ranks
+from ..common.collectives import ranks
 from ..models.lightgcn import LightGCN
-from ..pipelines.interactions import Triples
+from ..pipelines.interactions.feed import Triples
 from .base import Method, MethodConfig, Output
 from .ops import log_partition, unit
 

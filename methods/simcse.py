@@ -6,7 +6,7 @@ import torch
 from pydantic import PositiveFloat
 from torch import nn
 
-from ..errors import UserError
+from ..common.errors import UserError
 from ..models.backbone import Backbone
 from ..models.text import tanh_layer
 from ..pipelines.batch import Batch

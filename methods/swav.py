@@ -6,8 +6,8 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from ..distributed import rank, ranks
-from ..errors import UserError
+from ..common.collectives import rank, ranks
+from ..common.errors import UserError
 from ..models.backbone import Backbone
 from ..models.heads import mlp
 from ..pipelines.batch import Batch

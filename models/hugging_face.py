@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import UserError, import_extra
+from ..common.errors import UserError, import_extra
 
 
 def library() -> Any:

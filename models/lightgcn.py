@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..ragged import Ragged, Sparse, normalised
+from ..common.ragged import Ragged, Sparse, normalised
 from .backbone import Backbone
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..distributed import gather
+from ..common.collectives import gather
 
 
 class _StandIn(_BatchNorm):

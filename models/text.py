@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..devices import products
+from ..common.devices import products
 from .backbone import Backbone
 
 Pooling = Literal["first", "mean"]

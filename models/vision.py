@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import UserError
+from ..common.errors import UserError
 from . import hugging_face
 from .backbone import Backbone, average_pool
 from .networks import SMALL_WIDTHS, build_network

@@ -17,8 +17,8 @@ from unicodedata import normalize
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import UserError
-from ..files import replacing
+from ..common.errors import UserError
+from ..common.files import replacing
 
 DELIMITERS = "\t;,| "  # between equally good ones, the first is taken
 WHOLE_LINE = "\0"

@@ -9,8 +9,8 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from viewmill.methods.ops import kernels
-from viewmill.pipelines.augment import cuda as colour
-from viewmill.pipelines.resize import cuda as resize
+from viewmill.pipelines.images.augment import cuda as colour
+from viewmill.pipelines.images.resize import cuda as resize
 
 SHARED_MEMORY = 99 * 1024  # the least that a block may use on any card since Ampere
 

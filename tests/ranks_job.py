@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from held_support import HELD_METHODS, train_held
 from support import METHODS, train
-from viewmill.distributed import gather, own_rows, rank
+from viewmill.common.collectives import gather, own_rows, rank
 from viewmill.engine.step import Stepper
 from viewmill.methods import ops
 

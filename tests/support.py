@@ -21,12 +21,14 @@ from viewmill.engine.cli import main
 from viewmill.engine.loop import Interrupted
 from viewmill.engine.recipes import recipe_names
 from viewmill.engine.step import Stepper
-from viewmill.pipelines.feed import ImageFeed, Preprocessing
-from viewmill.pipelines.loaders import Loading
-from viewmill.pipelines.pixels import RGB
-from viewmill.pipelines.plan import Order, plan_step
-from viewmill.pipelines.sources import open_source
-from viewmill.pipelines.survey import Statistics
+from viewmill.pipelines.images.feed import ImageFeed
+from viewmill.pipelines.images.loaders import Loading
+from viewmill.pipelines.images.pixels import RGB
+from viewmill.pipelines.images.plan import plan_step
+from viewmill.pipelines.images.preprocessing import Preprocessing
+from viewmill.pipelines.images.sources import open_source
+from viewmill.pipelines.images.survey import Statistics
+from viewmill.pipelines.order import Order
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
@@ -38,7 +40,11 @@ LOADERS = {
     "dali": ("dali", {}),
     "ffcv": ("ffcv", {}),
 }
-LIBRARIES = {"nvimagecodec": "nvidia.nvimgcodec", "dali": "nvidia.dali", "ffcv": "viewmill.pipelines.loaders.ffcv"}
+LIBRARIES = {
+    "nvimagecodec": "nvidia.nvimgcodec",
+    "dali": "nvidia.dali",
+    "ffcv": "viewmill.pipelines.images.loaders.ffcv",
+}
 
 # Every method, small enough for the 64 test images, with its queue full and its options in use within a few steps.
 _FITTED = {

@@ -8,8 +8,8 @@ import tifffile
 from PIL import Image, ImageOps
 
 from support import encoded, picture
-from viewmill.pipelines.decode import open_picture
-from viewmill.pipelines.pixels import RGB, BadImage, PixelFormat
+from viewmill.pipelines.images.decode import open_picture
+from viewmill.pipelines.images.pixels import RGB, BadImage, PixelFormat
 
 
 def decoded(data, wanted=None):

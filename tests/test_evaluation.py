@@ -22,7 +22,7 @@ from viewmill.evaluation.features import Labelled
 from viewmill.evaluation.finetune import balanced_subset
 from viewmill.evaluation.linear import linear_probe
 from viewmill.evaluation.segment import intersection_over_union
-from viewmill.pipelines.sources import open_source
+from viewmill.pipelines.images.sources import open_source
 
 
 @pytest.fixture(scope="module")

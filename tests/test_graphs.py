@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from held_support import open_run, train_held, write_tu
 from support import CPU, DEVICE, refusal, run_command
 from viewmill import api
+from viewmill.common.ragged import offsets_of
 from viewmill.evaluation.folds import SEARCHED_PENALTIES, cross_validate
 from viewmill.methods import ops
 from viewmill.models.gin import build_gin
@@ -22,9 +23,8 @@ from viewmill.pipelines.graphs import walks
 from viewmill.pipelines.graphs.edits import GraphEdits, edited
 from viewmill.pipelines.graphs.files import read_graphs
 from viewmill.pipelines.graphs.graphs import Graphs, linked
-from viewmill.pipelines.held import Draw
-from viewmill.pipelines.plan import Order
-from viewmill.ragged import offsets_of
+from viewmill.pipelines.order import Order
+from viewmill.pipelines.resident import Draw
 
 RANDOM = [nx.gnp_random_graph(size, 0.25, seed) for seed, size in enumerate([1, 2, 5, 10, 17, 30] * 8)]
 

@@ -22,10 +22,10 @@ from support import (
     run_command,
     step_without_waiting,
 )
+from viewmill.common.tensor_files import read_tensors
 from viewmill.engine.step import Stepper
 from viewmill.engine.tasks.interactions import InteractionTask
-from viewmill.evaluation.loading import load_encoder
-from viewmill.tensor_files import read_tensors
+from viewmill.models.encoders.loading import load_encoder
 
 every_method = pytest.mark.parametrize("method", HELD_METHODS)
 PINNED_ON = {"simcse-supervised": "sentences.txt", "graphcl": "shapes", "gcc": "dyads.csv", "sgl": "pairs.csv"}
@@ -105,7 +105,7 @@ import sys
 from viewmill import api
 run = api.train("simclr-tiny", {str(folder)!r}, {str(tmp_path)!r}, steps=1, batch_size=8, compile=False)
 api.embed(run, {str(folder)!r})
-print([name for name in ("transformers", "tokenizers", "torch_geometric", "viewmill.ragged") if name in sys.modules])
+print(sorted({"transformers", "tokenizers", "torch_geometric", "viewmill.common.ragged"} & set(sys.modules)))
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "[]\n"
 

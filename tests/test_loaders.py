@@ -25,13 +25,13 @@ from support import (
     train,
     write_classes,
 )
-from viewmill.errors import UserError
-from viewmill.pipelines.decode import Picture
-from viewmill.pipelines.packing import Conversion, pack
-from viewmill.pipelines.pixels import PixelFormat
-from viewmill.pipelines.plan import Order
-from viewmill.pipelines.sources import open_source
-from viewmill.pipelines.views import View
+from viewmill.common.errors import UserError
+from viewmill.pipelines.images.decode import Picture
+from viewmill.pipelines.images.packing import Conversion, pack
+from viewmill.pipelines.images.pixels import PixelFormat
+from viewmill.pipelines.images.sources import open_source
+from viewmill.pipelines.images.views import View
+from viewmill.pipelines.order import Order
 
 VIEWS = [View(size=24, count=2), View(size=9, area=(0.05, 0.2))]
 each_loader = pytest.mark.parametrize("loader", [pytest.param(name, marks=pytest.mark.kernels) for name in LOADERS])
@@ -273,7 +273,7 @@ def test_stock_ffcv_reads_our_beton(tmp_path, raw, os_cache):
 
 def test_dalis_gpu_graph_is_valid():
     need("dali")
-    from viewmill.pipelines.loaders.dali import define_pipeline
+    from viewmill.pipelines.images.loaders.dali import define_pipeline
 
     assert b"mixed" in define_pipeline([224, 96], True, 8, 2, on_gpu=True).serialize()
     assert b"mixed" not in define_pipeline([224, 96], False, 8, 2, on_gpu=True).serialize()
@@ -285,7 +285,7 @@ def test_dalis_gpu_graph_is_valid():
 )
 def test_a_missing_library_gets_its_install_command(folder, tmp_path, monkeypatch, loader, library, command):
     monkeypatch.setitem(sys.modules, library, None)
-    monkeypatch.delitem(sys.modules, f"viewmill.pipelines.loaders.{loader}", raising=False)
+    monkeypatch.delitem(sys.modules, f"viewmill.pipelines.images.loaders.{loader}", raising=False)
     assert command in refusal(
         "train", "--recipe", "simclr-tiny", "--data", folder, "--out", tmp_path, "--batch-size", 8, "--loader", loader
     )

@@ -28,7 +28,6 @@ from viewmill import api
 from viewmill.engine.config import load_config
 from viewmill.engine.recipes import recipe_names
 from viewmill.engine.step import Stepper
-from viewmill.evaluation.image_encoder import IMAGENET, ImageEncoder
 from viewmill.methods import Setup
 from viewmill.methods.barlow_twins import barlow_twins_loss
 from viewmill.methods.novel_categories import neighbour_pairs
@@ -36,8 +35,9 @@ from viewmill.methods.parts.shuffled_norm import encode_shuffled
 from viewmill.methods.rotation import quarter_turns
 from viewmill.methods.vicreg import vicreg_loss
 from viewmill.models import networks
+from viewmill.models.encoders.images import IMAGENET, ImageEncoder
 from viewmill.pipelines.batch import Batch
-from viewmill.pipelines.views import by_resolution
+from viewmill.pipelines.images.views import by_resolution
 
 every_method = pytest.mark.parametrize("method", METHODS)
 

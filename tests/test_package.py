@@ -6,7 +6,7 @@ import zipfile
 
 from support import ROOT
 
-PACKAGED = ("engine", "evaluation", "methods", "models", "pipelines", "recipes")
+PACKAGED = ("common", "engine", "evaluation", "methods", "models", "pipelines", "recipes")
 
 
 def test_the_wheel_is_whole_and_trains_outside_the_checkout(folder, tmp_path):

@@ -7,11 +7,11 @@ import tifffile
 from PIL import Image
 
 from support import metrics, picture, refusal, run_command, train
-from viewmill.errors import UserError
-from viewmill.pipelines import pack_writer
-from viewmill.pipelines.decode import open_picture
-from viewmill.pipelines.packing import Conversion, pack
-from viewmill.pipelines.sources import open_source
+from viewmill.common.errors import UserError
+from viewmill.pipelines.images import pack_writer
+from viewmill.pipelines.images.decode import open_picture
+from viewmill.pipelines.images.packing import Conversion, pack
+from viewmill.pipelines.images.sources import open_source
 
 
 def contents(source):

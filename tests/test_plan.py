@@ -4,10 +4,11 @@ import torch
 from scipy.stats import ks_2samp
 from torchvision.transforms import RandomResizedCrop
 
-from viewmill.pipelines import colours
-from viewmill.pipelines.boxes import batch_boxes
-from viewmill.pipelines.plan import Order, Sweep, plan_centres, plan_step
-from viewmill.pipelines.views import View
+from viewmill.pipelines.images import colours
+from viewmill.pipelines.images.boxes import batch_boxes
+from viewmill.pipelines.images.plan import plan_centres, plan_step
+from viewmill.pipelines.images.views import View
+from viewmill.pipelines.order import Order, Sweep
 
 VIEW = View(size=32, count=2, jitter={"p": 0.8}, grey=0.2, blur={"p": 0.5}, solarise=0.1)
 

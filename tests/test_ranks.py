@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from held_support import HELD_METHODS
 from support import ROOT, assert_identical, final_state, finish, free_port, launch, metrics, refusal
 from viewmill.engine.cli import main
-from viewmill.evaluation.encoder import saved_steps
+from viewmill.models.encoders.base import saved_steps
 
 TRAIN = ROOT / "train.py"
 

@@ -11,9 +11,11 @@ from torch.testing import assert_close
 from held_support import open_run, train_held
 from support import DEVICE, refusal, run_command
 from viewmill import api
-from viewmill.evaluation.recommender import HeldOutPairs, Recommender
-from viewmill.pipelines.interactions import GraphDrops, TripleFeed, read_pairs
-from viewmill.pipelines.plan import Order
+from viewmill.evaluation.ranking import HeldOutPairs
+from viewmill.models.encoders.recommender import Recommender
+from viewmill.pipelines.interactions.feed import GraphDrops, TripleFeed
+from viewmill.pipelines.interactions.files import read_pairs
+from viewmill.pipelines.order import Order
 
 
 def dense(matrix):

@@ -10,8 +10,8 @@ import pytest
 import tifffile
 
 from support import encoded, picture, refusal, run_command
-from viewmill.errors import UserError
-from viewmill.pipelines.sources import open_source
+from viewmill.common.errors import UserError
+from viewmill.pipelines.images.sources import open_source
 
 
 def make(root, *names):

@@ -6,9 +6,9 @@ import json
 
 import pytest
 
-from viewmill.errors import UserError
+from viewmill.common.errors import UserError
 from viewmill.pipelines.graphs.files import read_graphs
-from viewmill.pipelines.interactions import read_pairs
+from viewmill.pipelines.interactions.files import read_pairs
 from viewmill.pipelines.text.files import TextFile
 
 SENTENCES = ['She said "no", twice; why?', "A plain one, with a comma", "Ünïcode | and more words", "The last of them"]

@@ -15,13 +15,13 @@ from torch.testing import assert_close
 from held_support import SYNONYMS, TOKENS, open_run, train_held, write_model
 from support import CPU, DEVICE, refusal, run_command
 from viewmill import api
-from viewmill.evaluation.text_encoder import load_text_encoder
+from viewmill.common.ragged import Ragged
 from viewmill.evaluation.text_scores import Pairs
-from viewmill.pipelines.held import Draw
+from viewmill.models.encoders.text import load_text_encoder
+from viewmill.pipelines.resident import Draw
 from viewmill.pipelines.text import eda, edits
 from viewmill.pipelines.text.files import TextFile
 from viewmill.pipelines.text.synonyms import WORDNET, open_thesaurus
-from viewmill.ragged import Ragged
 
 MARKER = 999
 LENGTHS = [0, 1, 2, 3, 7, 10, 19, 30, 41, 64] * 30

@@ -29,17 +29,18 @@ from support import (
     run_command,
     train,
 )
-from viewmill import api, tensor_files
+from viewmill import api
+from viewmill.common import tensor_files
 from viewmill.engine.config import load_config
 from viewmill.engine.optimisers import learning_rate
 from viewmill.engine.step import Stepper
-from viewmill.evaluation.encoder import saved_steps
 from viewmill.methods import Setup
-from viewmill.pipelines.augment import Augment
-from viewmill.pipelines.decode import Picture
-from viewmill.pipelines.loaders import native
-from viewmill.pipelines.sources import open_source
-from viewmill.pipelines.sources.folder import Files
+from viewmill.models.encoders.base import saved_steps
+from viewmill.pipelines.images.augment import Augment
+from viewmill.pipelines.images.decode import Picture
+from viewmill.pipelines.images.loaders import native
+from viewmill.pipelines.images.sources import open_source
+from viewmill.pipelines.images.sources.folder import Files
 
 
 def train_words(data, out, *more):

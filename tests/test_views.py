@@ -7,13 +7,14 @@ import torchvision.transforms.v2.functional as tv
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from support import CPU, open_feed, unscaled
-from viewmill.errors import UserError
-from viewmill.pipelines import colours
-from viewmill.pipelines.augment import Augment, cpu
-from viewmill.pipelines.pixels import RGB, PixelFormat
-from viewmill.pipelines.plan import Order, plan_step
-from viewmill.pipelines.survey import Statistics
-from viewmill.pipelines.views import View, by_resolution
+from viewmill.common.errors import UserError
+from viewmill.pipelines.images import colours
+from viewmill.pipelines.images.augment import Augment, cpu
+from viewmill.pipelines.images.pixels import RGB, PixelFormat
+from viewmill.pipelines.images.plan import plan_step
+from viewmill.pipelines.images.survey import Statistics
+from viewmill.pipelines.images.views import View, by_resolution
+from viewmill.pipelines.order import Order
 
 STRONG = {
     "jitter": {"p": 0.9, "brightness": 0.8, "contrast": 0.8, "saturation": 0.8, "hue": 0.5},
@@ -145,8 +146,8 @@ class Recorder(TorchDispatchMode):
 
 @pytest.mark.kernels
 def test_launches_do_not_grow_with_the_batch_and_nothing_is_read_back(folder, triton_device, monkeypatch):
-    from viewmill.pipelines.augment import cuda as colour
-    from viewmill.pipelines.resize import cuda as resize
+    from viewmill.pipelines.images.augment import cuda as colour
+    from viewmill.pipelines.images.resize import cuda as resize
 
     launches = []
     for kernel in (colour.luma_kernel, colour.shade_kernel, colour.blur_kernel, resize.resize_kernel):

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 from support import assert_identical, picture, refusal, run_command, train
 from viewmill import api
-from viewmill.evaluation.encoder import saved_steps
+from viewmill.models.encoders.base import saved_steps
 
 IMAGES = torch.randn(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 STRANGER = """

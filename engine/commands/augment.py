@@ -19,9 +19,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from ...errors import UserError
-    from ...evaluation.encoder import default_device
-    from ...files import refuse_existing
+    from ...common.devices import default_device
+    from ...common.errors import UserError
+    from ...common.files import refuse_existing
     from ...pipelines.text import eda
     from ...pipelines.text.files import TextFile
     from ...pipelines.text.synonyms import open_thesaurus

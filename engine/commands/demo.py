@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ...errors import import_extra
+from ...common.errors import import_extra
 from .options import parse_settings
 
 HELD_OUT_EVERY = 5
@@ -17,11 +17,11 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     import tempfile
 
-    from ...evaluation.encoder import default_device
+    from ...common.devices import default_device
     from ...evaluation.features import LabelledPair
-    from ...evaluation.image_encoder import load_image_encoder
     from ...evaluation.knn import knn_accuracy
-    from ...pipelines.sources import open_source
+    from ...models.encoders.images import load_image_encoder
+    from ...pipelines.images.sources import open_source
     from ..config import load_config
     from ..loop import Training
 

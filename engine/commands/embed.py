@@ -16,15 +16,13 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     import numpy as np
 
-    from ...errors import UserError
-    from ...evaluation.encoder import default_device
-    from ...files import refuse_existing, replacing
+    from ...common.devices import default_device
+    from ...common.files import refuse_existing, replacing
+    from ...evaluation.embedding import embed_data
 
     refuse_existing(options.out)
-    encoder, block = open_encoder(options), {} if options.block is None else {"block": options.block}
-    if block and encoder.description()["domain"] != "images":
-        raise UserError("--block is for images.")
+    encoder = open_encoder(options)
     with replacing(options.out) as partial, partial.open("wb") as file:
-        embeddings, names = encoder.embed(options.data, default_device(), **block)
+        embeddings, names = embed_data(encoder, options.data, default_device(), options.block)
         np.savez(file, embeddings=embeddings.cpu().numpy(), names=np.array(names))
     print(f"{options.out}: {len(names):,} × {embeddings.shape[1]}")

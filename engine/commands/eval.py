@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ...errors import UserError
+from ...common.errors import UserError
 from .options import add_encoder, add_json, open_encoder, positive, show
 
 OPTIONS: dict[str, dict[str, Any]] = {
@@ -60,9 +60,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from ...evaluation import other_protocols
-    from ...evaluation.encoder import default_device
-    from ...evaluation.loading import domain_of
+    from ...common.devices import default_device
+    from ...evaluation import table_protocols
+    from ...models.encoders.loading import domain_of
     from ..run_folder import record_evaluation
 
     own = {name: getattr(options, name) for name in OPTIONS if hasattr(options, name)}
@@ -75,7 +75,7 @@ def run(options: argparse.Namespace) -> None:
         result = _score_images(options, own)
     else:
         data = (options.val or options.data,) if options.kind in NOTHING_TO_FIT else (options.data, options.val)
-        result = getattr(other_protocols, options.kind)(options.encoder, *data, default_device(), **own)
+        result = getattr(table_protocols, options.kind)(options.encoder, *data, default_device(), **own)
     show(result, options.json)
     settings = {name: str(value) if isinstance(value, Path) else value for name, value in own.items()}
     record_evaluation(
@@ -84,7 +84,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _score_images(options: argparse.Namespace, own: dict[str, Any]) -> dict[str, Any]:
-    from ...evaluation.encoder import default_device
+    from ...common.devices import default_device
     from ...evaluation.protocols import open_protocol
 
     untrained = own.pop("untrained", False)

@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from ...errors import UserError
+from ...common.errors import UserError
 
 # Taken as typed: YAML would read a folder named 007 or `no` as something else.
 TEXT_SETTINGS = ("data", "val", "out", "weights", "backbone", "columns", "labels", "synonyms", "stop_words")
@@ -33,7 +33,7 @@ def add_encoder(parser: argparse.ArgumentParser, images: bool = True) -> None:
 
 
 def open_encoder(options: argparse.Namespace) -> Any:
-    from ...evaluation.loading import load_encoder
+    from ...models.encoders.loading import load_encoder
 
     return load_encoder(options.encoder, backbone=options.backbone, size=options.size)
 

@@ -22,8 +22,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from ...pipelines.packing import Conversion, pack
-    from ...pipelines.sources import open_source
+    from ...pipelines.images.packing import Conversion, pack
+    from ...pipelines.images.sources import open_source
 
     out = options.out.expanduser()
     kind: Any = options.format or ("beton" if out.suffix.lower() == ".beton" else "viewmill")

@@ -14,10 +14,10 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from ...errors import UserError
-    from ...evaluation.encoder import default_device
-    from ...evaluation.recommender import load_recommender
-    from ...files import refuse_existing
+    from ...common.devices import default_device
+    from ...common.errors import UserError
+    from ...common.files import refuse_existing
+    from ...models.encoders.recommender import load_recommender
     from ...pipelines.tables import write_table
 
     refuse_existing(options.out)

@@ -12,7 +12,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from ...files import write_text
+    from ...common.files import write_text
     from ..reporting import report_page
 
     out = options.out or options.folder / "report.html"

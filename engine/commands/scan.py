@@ -11,8 +11,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from ...pipelines.sources import open_source
-    from ...pipelines.survey import scan
-    from ...pipelines.workers import Workers
+    from ...common.workers import Workers
+    from ...pipelines.images.sources import open_source
+    from ...pipelines.images.survey import scan
 
     show(scan(open_source(options.sources, options.label_column), Workers()), options.json)

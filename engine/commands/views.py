@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ...errors import UserError
+from ...common.errors import UserError
 from .options import add_recipe, parse_settings, positive
 
 
@@ -19,13 +19,13 @@ def run(options: argparse.Namespace) -> None:
 
     import torch
 
-    from ...evaluation.encoder import default_device
+    from ...common.devices import default_device
+    from ...common.files import replacing
     from ...evaluation.pictures import view_sheet
-    from ...files import replacing
-    from ...pipelines.plan import Order
-    from ...pipelines.sources import open_source
+    from ...pipelines.images.sources import open_source
+    from ...pipelines.order import Order
     from ..config import load_config
-    from ..tasks.images import ImageConfig, open_feed, preprocessing_for
+    from ..tasks.image_settings import ImageConfig, open_feed, preprocessing_for
 
     if options.out.suffix.lower() != ".png":
         raise UserError(f"The picture is a PNG, so --out must end in .png: {options.out}")

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ...evaluation.encoder import Encoder
 from ...methods import Method
 from ...models.backbone import Backbone
-from ...pipelines.plan import Order
+from ...models.encoders.base import Encoder
+from ...pipelines.order import Order
 from .. import config
 
 

@@ -6,18 +6,18 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import nn
 
-from ...errors import UserError
-from ...evaluation.graph_encoder import GinShape, GraphEncoder, load_graph_encoder
+from ...common.errors import UserError
+from ...models.encoders.graphs import GinShape, GraphEncoder, load_graph_encoder
 from ...pipelines.graphs.edits import EditFeed, GraphEdits
 from ...pipelines.graphs.files import read_graphs
 from ...pipelines.graphs.walks import WalkFeed, Walks
-from ...pipelines.held import HeldFeed
-from .held import HeldConfig, HeldTask
+from ...pipelines.resident import ResidentFeed
+from .resident import ResidentConfig, ResidentTask
 
 MOST_SCORED = 2000  # during a run; the SVMs take time in the square of it
 
 
-class _GinConfig(HeldConfig):
+class _GinConfig(ResidentConfig):
     backbone: Literal["gin"] = "gin"
     gin: GinShape = GinShape()
     labels: Path | None = None  # a table of ids and labels, for scoring; those of --val where there is one
@@ -31,7 +31,7 @@ class WalkConfig(_GinConfig):
     views: Walks = Walks()
 
 
-class GraphTask(HeldTask):
+class GraphTask(ResidentTask):
     Config: ClassVar[type[_GinConfig]] = GraphConfig
     unit = "graphs"
     encoder: GraphEncoder
@@ -65,7 +65,7 @@ class GraphTask(HeldTask):
     def fingerprint(self) -> str:
         return self.file.fingerprint()
 
-    def open_feed(self) -> HeldFeed:
+    def open_feed(self) -> ResidentFeed:
         if self._walks:
             return WalkFeed(self.file.links, self._walks, self.device)
         return EditFeed(self.file.graphs(self.encoder.kinds), self.config.views, self.device)

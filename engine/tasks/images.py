@@ -3,93 +3,25 @@
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from ...common.files import replacing
 from ...evaluation.clustering import agreement, write_clusters
-from ...evaluation.encoder import evaluating
-from ...evaluation.features import LabelledPair
-from ...evaluation.image_encoder import ImageEncoder, load_image_encoder, starting_weights
-from ...evaluation.knn import knn_accuracy
 from ...evaluation.pictures import contact_sheet, displayable
-from ...files import replacing
 from ...methods import Method
-from ...models.networks import FrontName
-from ...pipelines.augment import Backend
+from ...models.encoders.base import evaluating
+from ...models.encoders.images import ImageEncoder, load_image_encoder, starting_weights
 from ...pipelines.batch import Batch
-from ...pipelines.feed import ImageFeed, Preprocessing
-from ...pipelines.loaders import LoaderName, Loading
-from ...pipelines.pixels import RGB
-from ...pipelines.plan import Order, Sweep
-from ...pipelines.sources import Source, open_source
-from ...pipelines.survey import Statistics, measure, survey
-from ...pipelines.views import Ramp, View, by_resolution
-from ...pipelines.workers import Workers
-from ...settings import Settings
-from ..config import Config
-from ..monitors import are_classes
+from ...pipelines.images.sources import open_source
+from ...pipelines.images.views import by_resolution
+from ...pipelines.order import Order, Sweep
 from .base import Task
-
-PROJECTED = 1000  # points in TensorBoard's projector
-
-
-class Normalise(Settings):
-    """For 8-bit RGB. Other data is normalised by the statistics of its own bands."""
-
-    mean: tuple[float, float, float]
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
-
-
-def _without_removed(views: Any) -> Any:
-    return {name: view for name, view in views.items() if view is not None} if isinstance(views, dict) else views
-
-
-class ImageConfig(Config):
-    views: Annotated[dict[str, View], BeforeValidator(_without_removed), Field(min_length=1)]
-    ramp: Ramp = Ramp()
-    normalise: Normalise | None = None  # default: measured
-    centre_share: float = Field(0.875, gt=0, le=1)  # of the shorter side, in the view used for evaluation
-    channels: PositiveInt | None = None  # default: the data's
-    bits: Annotated[Literal[8, 16], BeforeValidator(int)] | None = None
-    front: FrontName | None = None  # a fixed change to the backbone's input
-    loader: LoaderName = "auto"
-    loading: Loading = Loading()
-    augment: Backend = "fused"
-
-
-def preprocessing_for(config: ImageConfig, source: Source) -> Preprocessing:
-    workers = Workers(config.loading.threads)
-    found = survey(source, workers, config.channels, config.bits).format
-    given = config.normalise if found == RGB else None
-    statistics = Statistics(given.mean, given.std) if given else measure(source, found, workers)
-    return Preprocessing(found, statistics, next(iter(config.views.values())).size, config.centre_share)
-
-
-def open_feed(
-    config: ImageConfig,
-    source: Source,
-    preprocessing: Preprocessing,
-    device: torch.device,
-    dtype: torch.dtype,
-    scratch: Path | None,
-) -> ImageFeed:
-    views = list(config.views.values())
-    return ImageFeed(
-        source, views, preprocessing, device, dtype, config.loader, config.loading, config.augment, scratch
-    )
-
-
-def scored_on(train: Source, val: Source | None) -> LabelledPair | None:
-    """Beside unlabelled training data, a validation set is scored within itself."""
-    for source in filter(None, (train, val)):
-        source.require_random_access()
-    if val is None:
-        return LabelledPair(train, None) if are_classes(len(train.classes), len(train)) else None
-    return LabelledPair(train, val) if len(train.classes) > 1 else LabelledPair(val, None)
+from .image_scores import ImageScorer
+from .image_settings import ImageConfig, open_feed, preprocessing_for
 
 
 class ImageTask(Task):
@@ -105,7 +37,7 @@ class ImageTask(Task):
         self.source = open_source(config.data)
         self.samples, self.labels = len(self.source), torch.tensor(self.source.labels)
         self.views = tuple(each.count for each in by_resolution(config.views.values()))
-        self._pair = scored_on(self.source, open_source(config.val) if config.val else None)
+        self._scorer = ImageScorer(self.source, open_source(config.val) if config.val else None)
 
         wanted = preprocessing_for(config, self.source)
         start = starting_weights(config.weights, config.backbone)
@@ -175,16 +107,7 @@ class ImageTask(Task):
         return {f"cluster_{name}": value for name, value in self._cluster_scores(clusters, matched=True).items()}
 
     def evaluate(self, samples: int, board: Any) -> dict[str, float]:
-        if self._pair is None:
-            return {}
-        train, val = self._pair.embed(self.encoder, self.device, samples)
-        if not len(train.labels) or not len(val.labels):
-            return {}
-        if board is not None:
-            shown = torch.linspace(0, len(val.labels) - 1, min(PROJECTED, len(val.labels))).long()
-            names = [" ".join(self._pair.classes[label].split()) for label in val.labels[shown].tolist()]
-            board.add_embedding(val.features[shown].cpu(), names, tag="features")
-        return {"knn_top1": knn_accuracy(train, val, temperature=self.encoder.knn_temperature)}
+        return self._scorer.evaluate(self.encoder, self.device, samples, board)
 
     def show(self, batch: Batch, board: Any) -> None:
         columns = [displayable(view[:8], self.facts) for view in batch.views]

@@ -7,11 +7,13 @@ import torch
 from pydantic import PositiveInt
 from torch import nn
 
-from ...evaluation.recommender import HeldOutPairs, Recommender
-from ...pipelines.interactions import GraphDrops, TripleFeed, read_pairs
-from ...settings import Settings
+from ...common.settings import Settings
+from ...evaluation.ranking import HeldOutPairs
+from ...models.encoders.recommender import Recommender
+from ...pipelines.interactions.feed import GraphDrops, TripleFeed
+from ...pipelines.interactions.files import read_pairs
 from ..config import Columns
-from .held import HeldConfig, HeldTask
+from .resident import ResidentConfig, ResidentTask
 
 
 class LightGcnShape(Settings):
@@ -19,7 +21,7 @@ class LightGcnShape(Settings):
     layers: PositiveInt = 3
 
 
-class InteractionConfig(HeldConfig):
+class InteractionConfig(ResidentConfig):
     backbone: Literal["lightgcn"] = "lightgcn"
     weights: None = None  # a table belongs to its own users and items
     chunks: Literal[1] = 1
@@ -28,7 +30,7 @@ class InteractionConfig(HeldConfig):
     columns: Columns = ()  # of the user and the item, by heading or number; default: found
 
 
-class InteractionTask(HeldTask):
+class InteractionTask(ResidentTask):
     Config = InteractionConfig
     unit = "pairs"
     encoder: Recommender

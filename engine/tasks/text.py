@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...errors import UserError
-from ...evaluation.text_encoder import TextEncoder, load_text_encoder
+from ...common.errors import UserError
 from ...evaluation.text_scores import Pairs, probe
+from ...models.encoders.text import TextEncoder, load_text_encoder
 from ...models.text import Pooling
 from ...pipelines.text.feed import TextFeed, TextViews
 from ...pipelines.text.files import TextFile
 from ..config import Columns
-from .held import HeldConfig, HeldTask
+from .resident import ResidentConfig, ResidentTask
 
 
-class TextConfig(HeldConfig):
+class TextConfig(ResidentConfig):
     views: TextViews = TextViews()
     columns: Columns = ()  # that hold the text, by heading or number; default: found
     paired: bool = False  # a row is an anchor, its positive, and perhaps a hard negative
@@ -27,7 +27,7 @@ class TextConfig(HeldConfig):
     stop_words: Path | None = None  # which get no synonyms; default: scikit-learn's English ones
 
 
-class TextTask(HeldTask):
+class TextTask(ResidentTask):
     Config = TextConfig
     unit = "sentences"
     encoder: TextEncoder

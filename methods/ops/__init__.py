@@ -4,7 +4,7 @@ Each operation runs in Triton on CUDA and in tiled torch elsewhere, in float32 o
 and spans all ranks when torch.distributed is initialised.
 """
 
-from ...distributed import gather
+from ...common.collectives import gather
 from .contrast import batch_infonce, log_partition, nt_xent, queue_infonce
 from .information import contingency, normalised_mutual_information
 from .kmeans import kmeans, whiten

@@ -5,7 +5,7 @@ from types import ModuleType
 
 from torch import Tensor
 
-from ...devices import uses_triton
+from ...common.devices import uses_triton
 
 
 def backend_for(values: Tensor) -> ModuleType:

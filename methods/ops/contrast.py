@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ...distributed import gather, rank
+from ...common.collectives import gather, rank
 from .backend import backend_for
 from .precision import full_precision, unit
 from .tiled import Ids

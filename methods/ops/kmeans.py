@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...devices import products
+from ...common.devices import products
 from .precision import full_precision, unit
 from .tiled import row_tiles
 

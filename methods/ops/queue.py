@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ...distributed import gather
+from ...common.collectives import gather
 from .precision import unit
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...devices import uses_triton
-from ...distributed import all_max_, all_sum_
+from ...common.collectives import all_max_, all_sum_
+from ...common.devices import uses_triton
 from .backend import backend_for
 from .precision import full_precision
 from .tiled import Affinities, row_tiles

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...buffers import Buffers
-from ...devices import products
+from ...common.buffers import Buffers
+from ...common.devices import products
 
 LOG2_E = math.log2(math.e)  # torch's exp2 is three times as fast as its exp on the CPU
 _BUFFERS = Buffers(largest_kept=2**27)

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from ...errors import UserError
+from ...common.errors import UserError
+from ...common.settings import Share
 from ...models.backbone import Backbone
-from ...settings import Share
 from ..base import MethodConfig
 from ..ops import unit
 

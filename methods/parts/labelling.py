@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from ...distributed import from_first_rank
-from ...errors import UserError
+from ...common.collectives import from_first_rank
+from ...common.errors import UserError
 from ..ops import normalised_mutual_information
 
 

@@ -11,9 +11,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ...devices import to_device
-from ...distributed import gather, own_rows, ranks
-from ...errors import UserError
+from ...common.collectives import gather, own_rows, ranks
+from ...common.devices import to_device
+from ...common.errors import UserError
 from ...models.backbone import Backbone
 from ...models.norms import GroupedBatchNorm, replace_batch_norms
 from ...pipelines.batch import Batch

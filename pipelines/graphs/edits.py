@@ -7,10 +7,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ...ragged import Ragged, whole_share
-from ...settings import Settings
+from ...common.ragged import Ragged, whole_share
+from ...common.settings import Settings
 from ..batch import Batch
-from ..held import Draw, HeldFeed, by_step, own_rows
+from ..resident import Draw, ResidentFeed, by_step, own_rows
 from .graphs import Graphs, linked
 
 Edit = Literal["nodes", "subgraph", "edges", "attributes"]
@@ -105,7 +105,7 @@ def edited(graphs: Graphs, settings: GraphEdits, draw: Draw) -> Graphs:
     return graphs.induced(~dropped)
 
 
-class EditFeed(HeldFeed):
+class EditFeed(ResidentFeed):
     def __init__(self, graphs: Graphs, settings: GraphEdits, device: torch.device) -> None:
         self.graphs, self.settings, self.device = graphs.to(device), settings, device
         self.samples_at_once = min(

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...errors import UserError
-from ...ragged import Ragged, offsets_of
+from ...common.errors import UserError
+from ...common.ragged import Ragged, offsets_of
 from ..tables import LABEL_HEADINGS, Table, numbered, one_spelling, read_table, sorted_names
 from .graphs import Graphs, linked
 

@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ...ragged import Ragged, Sparse, counting, offsets_of
-from ..held import Samples
+from ...common.ragged import Ragged, Sparse, counting, offsets_of
+from ..resident import Samples
 
 
 def linked(sources: Tensor, targets: Tensor, nodes: int) -> Ragged:

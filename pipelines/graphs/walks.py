@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from ...errors import UserError
-from ...ragged import EMPTY, Ragged, counting, offsets_of
-from ...settings import Settings
+from ...common.errors import UserError
+from ...common.ragged import EMPTY, Ragged, counting, offsets_of
+from ...common.settings import Settings
 from ..batch import Batch
-from ..held import Draw, HeldFeed, by_step, own_rows
+from ..resident import Draw, ResidentFeed, by_step, own_rows
 from .graphs import Graphs
 
 DEGREE_POWER = 0.75
@@ -113,7 +113,7 @@ class Structure:
         return self.subgraphs(visited(self.links, seeds, self.links.counts[seeds], self.settings, draw), seeds)
 
 
-class WalkFeed(HeldFeed):
+class WalkFeed(ResidentFeed):
     samples_at_once = 256
 
     def __init__(self, links: Ragged, settings: Walks, device: torch.device) -> None:

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...ragged import EMPTY, Ragged, counting, whole_share
-from ..held import Draw
+from ...common.ragged import EMPTY, Ragged, counting, whole_share
+from ..resident import Draw
 from ..tables import read_text
 from .edits import chosen, compacted, lengths
 from .synonyms import Thesaurus

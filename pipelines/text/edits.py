@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...ragged import EMPTY, Ragged, counting
-from ..held import Draw
+from ...common.ragged import EMPTY, Ragged, counting
+from ..resident import Draw
 
 MASKED, REPLACED = 0.8, 0.1  # of the tokens to be predicted; the rest stay as they are
 

@@ -7,10 +7,10 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from ...ragged import EMPTY, Ragged, offsets_of
-from ...settings import Settings, Share
+from ...common.ragged import EMPTY, Ragged, offsets_of
+from ...common.settings import Settings, Share
 from ..batch import Batch
-from ..held import Draw, HeldFeed, by_step, own_rows
+from ..resident import Draw, ResidentFeed, by_step, own_rows
 from . import eda, edits
 from .synonyms import Thesaurus, open_thesaurus
 from .vocabulary import Sentences, Vocabulary
@@ -33,7 +33,7 @@ class TextViews(Settings):
         return bool(self.delete_spans or self.delete_words)
 
 
-class TextFeed(HeldFeed):
+class TextFeed(ResidentFeed):
     samples_at_once = 1024
 
     def __init__(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...errors import UserError
+from ...common.errors import UserError
 from ..tables import (
     JSON_LINES,
     LABEL_HEADINGS,

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from ...errors import UserError
+from ...common.errors import UserError
 from ..tables import read_table, read_text
 
 Thesaurus = Callable[[str], list[str]]  # from a word in lower case to its synonyms, sorted

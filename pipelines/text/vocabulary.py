@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...errors import import_extra
-from ...ragged import EMPTY, Ragged, counting
-from ..held import Samples
+from ...common.errors import import_extra
+from ...common.ragged import EMPTY, Ragged, counting
+from ..resident import Samples
 
 TEXTS_AT_ONCE = 10_000
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....distributed import all_sum_, gather, ranks
+from ....common.collectives import all_sum_, gather, ranks
 from .. import tiled
 
 LOWEST = tl.constexpr(tiled.LOWEST)

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, files, settings, devices, collectives and progress."""

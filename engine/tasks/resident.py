@@ -1,0 +1,36 @@
+"""What text, graphs and interactions have in common: their data is held whole on the device."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from ...common.errors import UserError
+from ...pipelines.order import Order
+from ...pipelines.resident import ResidentFeed
+from ..config import Config
+from .base import Task
+
+
+class ResidentConfig(Config):
+    compile: Literal[False] = False  # no two batches have the same shape
+
+
+class ResidentTask(Task):
+    def __init__(self, config: Any, device: torch.device, dtype: torch.dtype, network: nn.Module | None) -> None:
+        super().__init__(config, device, dtype, network)
+        if network is not None:
+            raise UserError("Only methods for images take your own module as their backbone.")
+
+    @abstractmethod
+    def open_feed(self) -> ResidentFeed: ...
+
+    def open_loader(self, scratch: Path) -> str:
+        self.feed = self.open_feed()
+        return "the data is held on the device"
+
+    def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Any]:
+        return self.feed.batches(order, steps, self.stage_seconds)

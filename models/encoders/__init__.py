@@ -1,0 +1,1 @@
+"""Encoders: a network with its preprocessing, loaded from a run, a file or a hub, and saved."""

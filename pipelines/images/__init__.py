@@ -1,0 +1,1 @@
+"""Images: sources, decoding, packs, the plan, loaders, and the kernels that make views."""

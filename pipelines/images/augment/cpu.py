@@ -1,0 +1,230 @@
+"""The colour chain as one Numba kernel. It works on planar float32 strips that stay in the L1 cache."""
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from ..colours import (
+    AMOUNTS,
+    BRIGHTNESS,
+    CONTRAST,
+    FLIP,
+    HUE,
+    LUMA,
+    NEGLIGIBLE_SIGMAS,
+    OPERATIONS,
+    SATURATION,
+    SIGMA,
+    SLOTS,
+    SOLARISE,
+)
+from ..simd import blend_runs, prefetch
+
+Floats = NDArray[np.float32]
+f32 = np.float32  # a bare literal would widen the arithmetic to float64
+RED, GREEN, BLUE = (f32(weight) for weight in LUMA)
+STRIP_PIXELS = 448
+
+allocating = njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+# Without Numba's runtime, slicing an array costs no atomic reference count. Such a function cannot allocate.
+kernel = njit(cache=True, nogil=True, fastmath=True, error_model="numpy", _nrt=False)
+inline = njit(inline="always")
+
+
+@inline
+def _clamp(value: Any) -> Any:
+    return min(max(value, f32(0)), f32(1))
+
+
+@kernel
+def _turn_hue(red: Floats, green: Floats, blue: Floats, turns: Any) -> None:
+    for i in range(len(red)):
+        r, g, b = red[i], green[i], blue[i]
+        value = max(r, g, b)
+        chroma = value - min(r, g, b)
+        rise = g - b if value == r else (b - r + f32(2) * chroma if value == g else r - g + f32(4) * chroma)
+        sixths = rise / max(chroma, f32(1e-12)) + f32(6) * turns
+        sixths -= f32(6) * np.floor(sixths * f32(1 / 6))
+        red[i] = value - chroma * _clamp(f32(2) - abs(sixths - f32(3)))
+        green[i] = value - chroma * _clamp(abs(sixths - f32(2)) - f32(1))
+        blue[i] = value - chroma * _clamp(abs(sixths - f32(4)) - f32(1))
+
+
+@kernel
+def _saturate(red: Floats, green: Floats, blue: Floats, amount: Any) -> None:
+    for i in range(len(red)):
+        r, g, b = red[i], green[i], blue[i]
+        grey = (f32(1) - amount) * (RED * r + GREEN * g + BLUE * b)
+        red[i], green[i], blue[i] = (_clamp(amount * r + grey), _clamp(amount * g + grey), _clamp(amount * b + grey))
+
+
+@kernel
+def _apply_slots(planes: Floats, start: int, stop: int, row: Floats, first: int, last: int, mean: Any) -> None:
+    for slot in range(first, last):
+        operation, amount = row[OPERATIONS + slot], row[AMOUNTS + slot]
+        if operation == HUE:
+            _turn_hue(planes[0, start:stop], planes[1, start:stop], planes[2, start:stop], amount)
+        elif operation == SATURATION:
+            _saturate(planes[0, start:stop], planes[1, start:stop], planes[2, start:stop], amount)
+        elif operation in (BRIGHTNESS, CONTRAST):
+            lift = (f32(1) - amount) * mean if operation == CONTRAST else f32(0)
+            for channel in range(len(planes)):
+                strip = planes[channel, start:stop]
+                for i in range(len(strip)):
+                    strip[i] = _clamp(amount * strip[i] + lift)
+
+
+@kernel
+def _luma_sum(planes: Floats, start: int, stop: int) -> float:
+    """Of other bands than RGB, the sum of their mean."""
+    total = 0.0
+    for channel in range(len(planes)):
+        strip, part = planes[channel, start:stop], f32(0)
+        for i in range(len(strip)):
+            part += strip[i]
+        total += float(part) * (LUMA[channel] if len(planes) == 3 else 1 / len(planes))
+    return total
+
+
+@kernel
+def _unpack(packed: NDArray[Any], unit: Any, flip: bool, planes: Floats, start: int, size: int) -> None:
+    """One row, from interleaved integers to planes."""
+    channels, last = len(planes), np.uint64(size - 1)
+    if channels != 3:
+        for channel in range(channels):
+            line = planes[channel, start:]
+            for x in range(size):
+                line[last - np.uint64(x) if flip else np.uint64(x)] = unit * f32(packed[channels * x + channel])
+        return
+    # With the stride and the direction known when compiling, LLVM vectorises these.
+    red, green, blue = planes[0, start:], planes[1, start:], planes[2, start:]
+    if flip:
+        for x in range(size):
+            at = last - np.uint64(x)
+            red[at], green[at], blue[at] = (
+                unit * f32(packed[3 * x]),
+                unit * f32(packed[3 * x + 1]),
+                unit * f32(packed[3 * x + 2]),
+            )
+    else:
+        for x in range(size):
+            red[x], green[x], blue[x] = (
+                unit * f32(packed[3 * x]),
+                unit * f32(packed[3 * x + 1]),
+                unit * f32(packed[3 * x + 2]),
+            )
+
+
+@kernel
+def _pack(planes: Floats, start: int, stop: int, fold: Any, gain: Floats, bias: Floats, packed: Floats) -> None:
+    """Solarise, normalise and interleave. min(x, fold − x) solarises at fold 1 and keeps x at fold 3."""
+    channels = len(planes)
+    if channels == 3:
+        red, green, blue = planes[0, start:stop], planes[1, start:stop], planes[2, start:stop]
+        gains, biases = (gain[0], gain[1], gain[2]), (bias[0], bias[1], bias[2])
+        for i in range(len(red)):
+            r, g, b = red[i], green[i], blue[i]
+            packed[3 * i] = min(r, fold - r) * gains[0] + biases[0]
+            packed[3 * i + 1] = min(g, fold - g) * gains[1] + biases[1]
+            packed[3 * i + 2] = min(b, fold - b) * gains[2] + biases[2]
+    else:
+        for channel in range(channels):
+            strip = planes[channel, start:stop]
+            for i in range(len(strip)):
+                packed[channels * i + channel] = min(strip[i], fold - strip[i]) * gain[channel] + bias[channel]
+
+
+@kernel
+def _blur_and_pack(
+    planes: Floats, sigma: Any, scratch: Any, fold: Any, gain: Floats, bias: Floats, out: Floats
+) -> None:
+    """Separable, with reflected borders. Each row is finished at once, so that writing overlaps the next one's sums."""
+    shifts, starts, weights, tall, line = scratch
+    (channels, size), radius = line.shape, min(len(shifts) // 2, int(NEGLIGIBLE_SIGMAS * sigma + 0.5))
+    shifts, starts, total = shifts[: 2 * radius + 1], starts[: 2 * radius + 1], 0.0
+    for tap in shifts:
+        weights[tap] = np.exp(-0.5 * ((tap - radius) / sigma) ** 2)
+        total += weights[tap]
+    for tap in shifts:
+        weights[tap] /= total
+    for y in range(size):
+        for tap in range(len(shifts)):
+            starts[tap] = (size - 1 - abs(size - 1 - abs(y + tap - radius))) * size
+        for channel in range(channels):
+            _announce(out, (y * channels + channel) * size, size)
+            blend_runs(planes[channel], starts, weights, size, tall[channel], radius)
+            for x in range(1, radius + 1):
+                tall[channel, radius - x] = tall[channel, radius + x]
+                tall[channel, radius + size - 1 + x] = tall[channel, radius + size - 1 - x]
+        for channel in range(channels):
+            blend_runs(tall[channel], shifts, weights, size, line[channel], 0)
+        _pack(line, 0, size, fold, gain, bias, out[y * size * channels :])
+
+
+@inline
+def _announce(array: NDArray[Any], start: int, length: int) -> None:
+    """Fetch what is needed next while the arithmetic runs. Waiting for memory would take a third of the time."""
+    for position in range(start, start + length, 64 // array.itemsize):
+        prefetch(array, position)
+
+
+@kernel
+def _colour_view(
+    pixels: NDArray[Any], row: Floats, unit: Any, planes: Floats, scratch: Any, gain: Floats, bias: Floats, out: Floats
+) -> None:
+    area, (channels, size) = planes.shape[1], scratch[-1].shape
+    strip, fold = max(STRIP_PIXELS // size, 1) * size, f32(1) if row[SOLARISE] else f32(3)
+    # Contrast needs the mean of what comes before it, which splits the chain into two sweeps.
+    split, luma = 0, 0.0
+    while split < SLOTS and row[OPERATIONS + split] != CONTRAST:
+        split += 1
+    for sweep in range(2 if split < SLOTS else 1):
+        for start in range(0, area, strip):
+            stop = min(start + strip, area)
+            if not row[SIGMA] and (sweep == 1 or split == SLOTS):
+                _announce(out, stop * channels, (stop - start) * channels)
+            if sweep == 0:
+                for left in range(start, stop, size):
+                    _announce(pixels, (left + 4 * size) * channels, size * channels)
+                    _unpack(pixels[left * channels :], unit, row[FLIP] > 0, planes, left, size)
+                _apply_slots(planes, start, stop, row, 0, split, f32(0))
+            else:
+                _apply_slots(planes, start, stop, row, split, SLOTS, f32(luma / area))
+            if sweep == 0 and split < SLOTS:
+                luma += _luma_sum(planes, start, stop)
+            elif not row[SIGMA]:
+                _pack(planes, start, stop, fold, gain, bias, out[start * channels :])
+    if row[SIGMA]:
+        _blur_and_pack(planes, row[SIGMA], scratch, fold, gain, bias, out)
+
+
+@allocating
+def _aligned(rows: int, columns: int) -> Floats:
+    """Starting on a cache line, since a load that spans two costs double."""
+    memory = np.empty(rows * columns + 16, f32)
+    first = (64 - np.int64(memory.ctypes.data) % 64) // 4
+    return memory[first : first + rows * columns].reshape(rows, columns)
+
+
+@allocating
+def colour_views(
+    crops: NDArray[Any],
+    rows: Floats,
+    white: int,
+    radius: int,
+    gain: Floats,
+    bias: Floats,
+    out: Floats,
+    first: int,
+    last: int,
+) -> None:
+    """Colour crops[first:last] into `out`. Both are (views, size, size, channels)."""
+    (_, size, _, channels), taps = crops.shape, 2 * radius + 1
+    planes, line = _aligned(channels, size * size), _aligned(channels, size)
+    scratch = (np.arange(taps), np.arange(taps), np.empty(taps, f32), np.empty((channels, size + taps), f32), line)
+    for view in range(first, last):
+        _colour_view(
+            crops[view].reshape(-1), rows[view], f32(1 / white), planes, scratch, gain, bias, out[view].reshape(-1)
+        )

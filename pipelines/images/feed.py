@@ -1,0 +1,92 @@
+"""The way from a source of images to batches: plan, loader, augmentation."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ...common.devices import to_device
+from ...common.workers import Workers
+from ..batch import Batch
+from ..order import Order, Sweep
+from .augment import Augment, Backend
+from .loaders import Crops, LoaderName, Loading, open_loader
+from .plan import StepPlan, plan_centres, plan_step
+from .preprocessing import Preprocessing
+from .reader import Reader
+from .sources import Source
+from .views import View, by_resolution
+
+
+class ImageFeed:
+    def __init__(
+        self,
+        source: Source,
+        views: Sequence[View],
+        preprocessing: Preprocessing,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        loader: LoaderName = "auto",
+        loading: Loading | None = None,
+        backend: Backend = "fused",
+        scratch: Path | None = None,
+    ) -> None:
+        loading, pixel_format = loading or Loading(), preprocessing.format
+        self.source, self.preprocessing, self.device = source, preprocessing, device
+        self.reader = Reader(source, pixel_format, loading.max_bad_share)
+        self._full_size, self._workers = by_resolution(views), Workers(loading.threads)
+        self._augmenting = pixel_format, preprocessing.statistics, device, dtype, backend, self._workers
+        self.loader, self.choice = open_loader(loader, self.reader, self._full_size, device, loading, scratch)
+        self.set_scale(1)
+
+    def set_scale(self, scale: float) -> None:
+        """Make the views from here on at this share of their size. Earlier iterators must have ended."""
+        resolutions = [each.scaled(scale) for each in self._full_size]
+        self.views = [view for each in resolutions for view in each.views]
+        self._augments = [Augment(each, *self._augmenting) for each in resolutions]
+        self.loader.set_resolutions(resolutions)
+
+    @classmethod
+    def for_evaluation(
+        cls, source: Source, preprocessing: Preprocessing, device: torch.device, threads: int | None = None
+    ) -> "ImageFeed":
+        loading = Loading(resident=False, threads=threads)
+        return cls(source, [View(size=preprocessing.size)], preprocessing, device, loading=loading)
+
+    def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Batch]:
+        """Training batches. Torch's generator is reseeded before each, for Kornia's steps and for dropout."""
+        for crops in self.loader.crops(self._plan(order, step) for step in steps):
+            yield self._batch(crops, crops.ids, order.begin(crops.plan.step))
+
+    def sweep(self, order: Sweep, augmented: bool) -> Iterator[Batch]:
+        """The whole set, for methods that cluster it. A stand-in comes under the id of the file it replaces."""
+        share, steps, views = (
+            self.preprocessing.centre_share,
+            range(order.steps_per_epoch),
+            len(self.loader.view_sizes),
+        )
+        plans = (
+            self._plan(order, step) if augmented else plan_centres(step, order.ids(step), share, views)
+            for step in steps
+        )
+        for crops in self.loader.crops(plans):
+            yield self._batch(crops, crops.plan.ids, 0, extras=augmented)
+
+    def centres(self, batch_size: int, ids: NDArray[np.int64]) -> Iterator[tuple[NDArray[np.bool_], Batch]]:
+        """Unaugmented and in order, with a mask that is False where a stand-in took a bad file's place."""
+        share, starts = self.preprocessing.centre_share, range(0, len(ids), batch_size)
+        for crops in self.loader.crops(plan_centres(0, ids[start : start + batch_size], share) for start in starts):
+            yield crops.ids == crops.plan.ids, self._batch(crops, crops.ids, 0)
+
+    def _plan(self, order: Order, step: int) -> StepPlan:
+        return plan_step(order, self.views, step, rgb=self.reader.format.channels == 3)
+
+    def _batch(self, crops: Crops, ids: NDArray[np.int64], seed: int, extras: bool = True) -> Batch:
+        started = time.perf_counter() - self._workers.queued_seconds
+        stages = zip(self._augments, crops.pixels, self.loader.resolutions, strict=True)
+        stacks = tuple(augment(pixels, crops.plan.colours[each.span], extras) for augment, pixels, each in stages)
+        self.reader.seconds["augment"] += time.perf_counter() - self._workers.queued_seconds - started
+        return Batch(to_device(ids, self.device), stacks, seed)

@@ -1,0 +1,54 @@
+"""The native loader: threads decode each image once and cut all its views into the batch's buffers."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....common.workers import started_ahead
+from ..boxes import crop_boxes
+from ..decode import Picture
+from ..pixels import Pixels
+from ..plan import StepPlan
+from ..resize.cpu import resize_views
+from .base import Crops, Loader
+
+
+class NativeLoader(Loader):
+    def crops(self, plans: Iterable[StepPlan]) -> Iterator[Crops]:
+        for job in started_ahead(map(self.start, plans), self.settings.prefetch):
+            yield self.delivered(finished(job))
+
+    def start(self, plan: StepPlan, files: Sequence[bytes] | None = None) -> list[Future[Crops]]:
+        return self.workers.start(partial(self._fill, self.blank(plan), files), len(plan.ids))
+
+    def _fill(self, crops: Crops, files: Sequence[bytes] | None, first: int, stop: int) -> Crops:
+        targets = [(each.span, pixels.numpy()) for each, pixels in zip(self.resolutions, crops.pixels, strict=True)]
+        for place in range(first, stop):
+            work, data = (partial(self._boxes_and_pixels, crops.plan.rules[place]), files[place] if files else None)
+            crops.ids[place], (boxes, pixels, factor) = self.reader.use(int(crops.plan.ids[place]), work, data)
+            crops.boxes[place] = boxes
+            started = time.perf_counter()
+            for span, target in targets:
+                resize_views(pixels, boxes[span] / factor if factor > 1 else boxes[span], target, place)
+            self.reader.seconds["crop"] += time.perf_counter() - started
+        return crops
+
+    def _boxes_and_pixels(
+        self, rules: NDArray[np.float32], picture: Picture
+    ) -> tuple[NDArray[np.float32], Pixels, int]:
+        started = time.perf_counter()
+        boxes = crop_boxes(rules, picture.height, picture.width)
+        pixels, factor = picture.decode(self.reader.format, self.reduction(boxes))
+        self.reader.seconds["decode"] += time.perf_counter() - started
+        return boxes, pixels, factor
+
+
+def finished(job: list[Future[Crops]]) -> Crops:
+    """The crops that all of a job's tasks have filled between them."""
+    for future in job:
+        crops = future.result()
+    return crops

@@ -1,0 +1,69 @@
+"""Loose image files: a flat, nested or class folder."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....common.errors import UserError
+from ..pixels import BadImage
+from .base import Source, folder_labels, is_hidden, is_image_name, number_classes
+
+
+def walk(folder: str, wanted: Callable[[str], bool], prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Relative paths of the wanted files. Links are followed, unless they lead back to a folder above."""
+    real = os.path.realpath(folder)
+    if any(Path(earlier).is_relative_to(real) for earlier in above):
+        return
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
+    for entry in entries:
+        if is_hidden(entry.name):
+            continue
+        try:
+            is_folder = entry.is_dir()
+        except OSError:  # a loop of links
+            is_folder = False
+        if is_folder:
+            yield from walk(entry.path, wanted, f"{prefix}{entry.name}/", (*above, real))
+        elif wanted(entry.name) and (entry.is_symlink() or entry.is_file()):
+            yield prefix + entry.name
+
+
+class Files(Source):
+    """`names` are relative to `root`, or absolute."""
+
+    def __init__(self, path: Path, root: Path, names: list[str], labels: Sequence[str | None]) -> None:
+        self.path, self._root, self._names = path, str(root.absolute()), names
+        self.labels, self.classes = number_classes(labels)
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> "Files":
+        names = list(walk(str(folder), is_image_name))
+        return cls(folder, folder, names, folder_labels(names))
+
+    def name(self, image: int) -> str:
+        return self._names[image]
+
+    def _location(self, image: int) -> str:
+        return os.path.join(self._root, self._names[image])  # noqa: PTH118 (pathlib costs as much as a small decode)
+
+    def read(self, image: int) -> bytes:
+        try:
+            with open(self._location(image), "rb", buffering=0) as file:  # noqa: PTH123
+                return file.readall()
+        except OSError as error:
+            raise BadImage(error.strerror) from error
+
+    def sizes(self) -> NDArray[np.int64]:
+        sizes = np.zeros(len(self), np.int64)
+        for image in range(len(self)):
+            try:
+                sizes[image] = os.stat(self._location(image)).st_size  # noqa: PTH116
+            except OSError:
+                continue  # reported when it is read
+        return sizes
