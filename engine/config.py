@@ -4,7 +4,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, SerializeAsAny, ValidationError
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    PositiveInt,
+    SerializeAsAny,
+    ValidationError,
+)
 
 from ..common.errors import UserError
 from ..common.settings import Settings
@@ -20,10 +28,21 @@ Columns = Annotated[
 ]
 
 
+def _listed(paths: Any) -> Any:
+    return paths if isinstance(paths, list | tuple) else () if paths is None else (paths,)
+
+
+def _unlisted(paths: tuple[Path, ...]) -> str | list[str] | None:
+    return [str(path) for path in paths] if len(paths) > 1 else str(paths[0]) if paths else None
+
+
+Paths = Annotated[tuple[Path, ...], BeforeValidator(_listed), PlainSerializer(_unlisted)]  # one path, or several
+
+
 class Config(Settings):
     """What every kind of data has in common."""
 
-    data: Path | None = None
+    data: Paths = ()
     val: Path | None = None
     out: Path | None = None
     seed: NonNegativeInt = Field(0, lt=2**63)

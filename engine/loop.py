@@ -40,7 +40,7 @@ class Interrupted(KeyboardInterrupt):
 
 class Training:
     def __init__(self, config: Config, method_class: type[Method], network: nn.Module | None = None) -> None:
-        if config.data is None or config.out is None:
+        if not config.data or config.out is None:
             raise UserError(f"{'--out' if config.data else '--data'} is required.")
         self.config, self.out = config, config.out.expanduser()
         self._method_class, self._evaluating_seconds = method_class, 0.0

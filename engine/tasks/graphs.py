@@ -38,16 +38,16 @@ class GraphTask(ResidentTask):
 
     def __init__(self, config: Any, device: torch.device, dtype: torch.dtype, network: nn.Module | None) -> None:
         super().__init__(config, device, dtype, network)
-        self.file = read_graphs(config.data, None if config.val else config.labels)
+        self.file = read_graphs(config.data[0], None if config.val else config.labels)
         self._scored = read_graphs(config.val, config.labels) if config.val else self.file
         self._walks = config.views if isinstance(config.views, Walks) else None
         if self.file.is_one_graph and not self._walks:
             raise UserError(
-                f"{config.data} holds one graph, and GraphCL compares many. "
+                f"{config.data[0]} holds one graph, and GraphCL compares many. "
                 "Add a column headed 'graph', or train gcc-base on its nodes."
             )
         if self._walks and not len(self.file.links.values):
-            raise UserError(f"{config.data} has no edge between two different nodes.")
+            raise UserError(f"{config.data[0]} has no edge between two different nodes.")
         self.samples = len(self.file.links if self._walks else self.file.names)
         self.views = 1, 1
         if config.weights:

@@ -33,7 +33,6 @@ class ImageTask(Task):
         self, config: ImageConfig, device: torch.device, dtype: torch.dtype, network: nn.Module | None
     ) -> None:
         super().__init__(config, device, dtype, network)
-        assert config.data is not None
         self.source = open_source(config.data)
         self.samples, self.labels = len(self.source), torch.tensor(self.source.labels)
         self.views = tuple(each.count for each in by_resolution(config.views.values()))

@@ -37,7 +37,7 @@ class InteractionTask(ResidentTask):
 
     def __init__(self, config: Any, device: torch.device, dtype: torch.dtype, network: nn.Module | None) -> None:
         super().__init__(config, device, dtype, network)
-        pairs = read_pairs(config.data, config.columns)
+        pairs = read_pairs(config.data[0], config.columns)
         self.encoder = Recommender.untrained(pairs, config.lightgcn.width, config.lightgcn.layers)
         self.samples = len(self.encoder.backbone.links.values) // 2
         self._val = HeldOutPairs(self.encoder, config.val, config.columns) if config.val else None

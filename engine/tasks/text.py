@@ -34,12 +34,11 @@ class TextTask(ResidentTask):
 
     def __init__(self, config: TextConfig, device: torch.device, dtype: torch.dtype, network: nn.Module | None) -> None:
         super().__init__(config, device, dtype, network)
-        assert config.data is not None
         self._val = TextFile(config.val) if config.val else None
         self._pairs = Pairs.read(self._val) if self._val and len(self._val.text_columns) > 1 else None
         if self._val and not self._pairs:
             self._val.labelled()
-        file = TextFile(config.data, config.columns)
+        file = TextFile(config.data[0], config.columns)
         rows = self._paired_rows(file) if config.paired else [(sentence,) for sentence in file.sentences()]
         # A repeated sentence would be its own negative, and a validation sentence would flatter the score.
         held_out = set(self._val.sentences() if self._val else ())
