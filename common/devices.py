@@ -1,6 +1,10 @@
 """Which kernels a device runs, and how small arrays reach it."""
 
 import os
+import shutil
+import sysconfig
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,14 +12,73 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .progress import say
+
+TRITON_CAPABILITY = (8, 0)  # the oldest cards that Triton supports
+_triton_allowed = True
+
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def allow_triton(allowed: bool) -> None:
+    """A run's `triton` setting. It holds for the whole process, until the next run sets it."""
+    global _triton_allowed
+    _triton_allowed = allowed
+
+
 def uses_triton(device: torch.device) -> bool:
-    """On CUDA; and on the CPU when VIEWMILL_TRITON=1, for tests under Triton's interpreter."""
-    return device.type == "cuda" or (device.type == "cpu" and os.environ.get("VIEWMILL_TRITON") == "1")
+    """On a CUDA device that can run it, unless it is turned off.
+
+    VIEWMILL_TRITON=0 turns it off for any command. VIEWMILL_TRITON=1 runs it on the CPU, for tests in its interpreter.
+    """
+    switch = os.environ.get("VIEWMILL_TRITON")
+    if switch == "0" or not _triton_allowed:
+        return False
+    if device.type == "cuda":
+        return _triton_runs(torch.cuda.get_device_capability(device))
+    return device.type == "cpu" and switch == "1"
+
+
+def can_compile(device: torch.device) -> bool:
+    """Whether torch.compile has what it needs: Triton on CUDA, and a C++ compiler on the CPU."""
+    if device.type == "cuda":
+        return uses_triton(device)
+    return _has_compiler("CXX", "g++") and _has_python_headers()
+
+
+def _has_compiler(variable: str, *usual: str) -> bool:
+    names = [os.environ[variable]] if variable in os.environ else usual
+    return any(shutil.which(name) for name in names)
+
+
+def _has_python_headers() -> bool:
+    return Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists()
+
+
+def _triton_obstacle(capability: tuple[int, int]) -> str | None:
+    if capability < TRITON_CAPABILITY:
+        return "this GPU has compute capability {}.{}, and Triton needs {}.{}".format(*capability, *TRITON_CAPABILITY)
+    if not _has_compiler("CC", "gcc", "clang"):
+        return "Triton needs a C compiler (on Debian or Ubuntu: apt install gcc)"
+    if not _has_python_headers():
+        return "Triton needs Python's headers (on Debian or Ubuntu: apt install python3-dev)"
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()  # builds Triton's own C module
+    except Exception as error:  # a missing package, library or C header: each has its own type
+        return f"Triton does not start ({error!r})"
+    return None
+
+
+@cache
+def _triton_runs(capability: tuple[int, int]) -> bool:
+    obstacle = _triton_obstacle(capability)
+    if obstacle and os.environ.get("LOCAL_RANK", "0") == "0":
+        say(f"Running on plain torch operations, which are slower: {obstacle}.")
+    return obstacle is None
 
 
 def to_device(values: NDArray[Any] | torch.Tensor, device: torch.device) -> torch.Tensor:

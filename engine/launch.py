@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,10 +15,12 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.state import AcceleratorState
 
 from ..common.collectives import ranks
+from ..common.devices import allow_triton
 from ..common.errors import UserError
 from ..common.workers import usable_cores
 from .config import Config
 
+Value = TypeVar("Value")
 PEER_TIMEOUT = timedelta(minutes=15)  # a dead peer is noticed at once; this is for one that hangs
 ORPHAN_GRACE_SECONDS = 120
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -49,6 +51,7 @@ def choose_precision(asked: str) -> str:
 
 
 def start_accelerator(config: Config) -> tuple[Accelerator, str]:
+    allow_triton(getattr(config, "triton", True))
     precision = choose_precision(config.precision)
     AcceleratorState._reset_state()  # it remembers the precision of an earlier run in this process
     accelerator = Accelerator(
@@ -79,19 +82,27 @@ class HostGroup:
     def __init__(self) -> None:
         self._group: Any = dist.new_group(backend="gloo", timeout=PEER_TIMEOUT) if ranks() > 1 else None
 
-    def highest(self, *values: int) -> list[int]:
+    def barrier(self) -> None:
+        if self._group is not None:
+            dist.barrier(self._group)
+
+    def all_reduce_max(self, *values: int) -> list[int]:
+        """The largest of each value over the ranks."""
         if self._group is None:
             return list(values)
         shared = torch.tensor(values)
         dist.all_reduce(shared, dist.ReduceOp.MAX, self._group)
         return shared.tolist()
 
-    def collect(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Value) -> list[Value]:
         """Every rank's value, in rank order."""
         values = [value] * ranks()
         if self._group is not None:
             dist.all_gather_object(values, value, self._group)
         return values
+
+    highest = all_reduce_max
+    collect = all_gather
 
 
 class StopRequest:

@@ -59,6 +59,4 @@ def open_loader(
     if budget and size <= budget:
         why = f"the set is about {size / 2**20:,.0f} MiB decoded, so it is decoded once and held on the device"
         return ResidentLoader(*arguments, size, budget), f"native, resident: {why}"
-    measured = "on the CPU it measured twice as fast as dali, and a little faster than ffcv"
-    unmeasured = "; no loader has been measured on a GPU" if device.type == "cuda" else ""
-    return NativeLoader(*arguments), f"native, threaded: {'as asked' if name == 'native' else measured + unmeasured}"
+    return NativeLoader(*arguments), "native, threaded: each step decodes its own images"

@@ -16,7 +16,7 @@ from ..decode import Picture
 from ..pixels import Pixels
 from ..plan import StepPlan
 from ..reader import Reader
-from ..resize import cpu
+from ..resize import cpu, portable
 from ..views import Resolution
 from .base import Crops, Loader, Loading
 
@@ -36,6 +36,10 @@ class StoreLoader(Loader):
             pixels = [store.new_empty(shape) for shape in self.crop_shapes(len(ids))]
             for own, out in zip(by_resolution, pixels, strict=True):
                 cuda.resize_stored(store, where, to_device(own, self.device), out)
+        elif self.device.type != "cpu":
+            pixels = [store.new_empty(shape) for shape in self.crop_shapes(len(ids))]
+            for own, out in zip(by_resolution, pixels, strict=True):
+                portable.resize_stored(store, layout, own, out)
         else:
             pixels = self.blank(plan).pixels
             for own, out in zip(by_resolution, pixels, strict=True):
