@@ -64,8 +64,6 @@ class Training:
             raise UserError(
                 f"Each process has {len(self.order.places)} samples a step, too few for {config.chunks} chunk(s)."
             )
-        backbone.chunks = config.chunks
-        backbone.keeps_statistics = backbone.pretrained and config.continuing.keep_statistics
         sweep = partial(self.task.sweep, self.order)
         setup = Setup(
             self.task.samples, config.batch_size, self.steps, self.task.views, sweep, self.task.labels, self.task.facts

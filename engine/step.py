@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from torch import Tensor, nn
 from ..common.collectives import all_sum_, ranks
 from ..common.errors import UserError
 from ..methods import Method, Output
-from ..models.backbone import Backbone, batch_norms
-from ..models.norms import synchronise_batch_norms
+from ..models.backbone import Backbone
+from ..models.norms import batch_norms, synchronise_batch_norms
+from ..models.surgery import replace_layers
 from .config import Config
 from .optimisers import build_optimiser, learning_rate, weight_decay
+from .training_backbone import TrainingBackbone
 
 LONGEST_HEAD_WARMUP = 1000
 
@@ -46,7 +49,7 @@ class Stepper:
         self, method: Method, config: Config, device: torch.device, accelerator: Accelerator | None = None
     ) -> None:
         if ranks() > 1 and method.shares_batch_norm:
-            synchronise_batch_norms(method, device)
+            synchronise_batch_norms(method)
         method.to(device, torch.float64 if config.precision == "fp64" else None).train()
         compiled = device.type == "cuda" and config.chunks == 1 if config.compile is None else config.compile
         self._graphed = config.cuda_graphs and device.type == "cuda"
@@ -55,9 +58,11 @@ class Stepper:
         for layer in method.modules():
             if isinstance(layer, nn.Conv2d):
                 layer.to(memory_format=torch.channels_last)
-            if isinstance(layer, Backbone) and compiled:
-                layer.compile_passes(self._graphed)
-
+        frozen = method.backbone.pretrained and config.continuing.keep_statistics
+        if compiled or frozen or config.chunks > 1:
+            wrap = partial(TrainingBackbone, chunks=config.chunks, compiled=compiled, frozen_norms=frozen)
+            replace_layers(method, Backbone, wrap)
+            method.train()
         self.method, self._settings, self._accelerator = method, config.optimiser, accelerator
         self._continuing = continuing = config.continuing if method.backbone.pretrained else None
         self.optimiser = build_optimiser(method, config.optimiser, continuing.backbone_share if continuing else 1.0)

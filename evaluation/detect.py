@@ -17,6 +17,7 @@ from ..common.errors import import_extra
 from ..models.backbone import Backbone
 from ..models.encoders.base import evaluating
 from ..models.encoders.images import ImageEncoder
+from ..models.norms import freeze_batch_norms
 from .annotations import Annotated
 from .dense import read_picture
 from .supervised import fit, shuffled, trainable_copy
@@ -55,7 +56,6 @@ class Pyramid(nn.Module):
 def build_detector(encoder: ImageEncoder, classes: int, masks: bool, size: int, device: torch.device) -> nn.Module:
     """It normalises as the backbone was trained to expect, and keeps the backbone's batch-norm statistics."""
     backbone, preprocessing = trainable_copy(encoder, device).backbone, encoder.preprocessing
-    backbone.keeps_statistics = True
     anchors = tuple((4 * stride, 8 * stride) for stride in STRIDES)
     detector = (MaskRCNN if masks else FasterRCNN)(
         Pyramid(backbone, torch.zeros(1, preprocessing.format.channels, 224, 224, device=device)),
@@ -71,7 +71,9 @@ def build_detector(encoder: ImageEncoder, classes: int, masks: bool, size: int, 
         rpn_post_nms_top_n_test=300,
         **({"mask_roi_pool": MultiScaleRoIAlign(LEVELS, 14, 2)} if masks else {}),
     )
-    return detector.to(device).train()
+    detector.to(device).train()
+    freeze_batch_norms(backbone)
+    return detector
 
 
 def _encoded_mask(segmentation: Any, height: int, width: int) -> dict[str, Any]:

@@ -1,17 +1,21 @@
-"""The interface through which methods and evaluation see any encoder."""
+"""The interface through which methods and evaluation see any network."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils.checkpoint import checkpoint
+
+from ..common.errors import UserError
 
 Network = TypeVar("Network", bound=nn.Module)
+
+
+class Features(NamedTuple):
+    """What one pass gives."""
+
+    pooled: Tensor  # (samples, width)
+    tokens: Tensor  # (samples, tokens, channels), row by row, without class or register tokens
+    grid: tuple[int, int]  # the rows and columns of all tokens, kept or not
 
 
 def average_pool(feature_map: Tensor) -> Tensor:
@@ -19,12 +23,8 @@ def average_pool(feature_map: Tensor) -> Tensor:
     return feature_map.movedim(1, -1).flatten(1, -2).mean(1)
 
 
-def batch_norms(network: nn.Module) -> list[_BatchNorm]:
-    return [layer for layer in network.modules() if isinstance(layer, _BatchNorm) and layer.track_running_stats]
-
-
 def momentum_copy(network: Network) -> Network:
-    """A copy that gets no gradients, to be moved by `methods.ops.momentum_update`."""
+    """An EMA copy: it gets no gradients, and is moved by `methods.ops.momentum_update`."""
     return copy.deepcopy(network).requires_grad_(False)
 
 
@@ -32,14 +32,24 @@ class Backbone(nn.Module):
     """Wraps `net`, whose weights keep the names that its own library gives them."""
 
     width: int  # of the pooled features
-    chunks = 1  # above 1, gradient caching
     front: nn.Module  # a fixed change to the input, such as edges in place of colours
     pretrained = False
-    keeps_statistics = False  # batch norm stays in evaluation mode, as suits pretrained weights
 
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
-        self.net, self.front = net, nn.Identity()
+        self.net = net
+        self.front = nn.Identity()
+
+    def forward(self, inputs: Any, spatial: bool = False) -> Tensor:
+        """The pooled features, or with `spatial` the last map."""
+        return self.maps(inputs)[-1] if spatial else self.pooled(inputs)
+
+    def features(self, inputs: Any, keep: Tensor | None = None, mask: Tensor | None = None) -> Features:
+        """`keep` is (samples, kept) positions of the only tokens to encode. `mask` is (samples, tokens) booleans."""
+        if keep is not None or mask is not None:
+            raise UserError(f"{type(self.net).__name__} cannot keep or mask tokens. Use a vision transformer.")
+        last = self.maps(inputs)[-1]
+        return Features(average_pool(last), last.movedim(1, -1).flatten(1, 2), (last.shape[2], last.shape[3]))
 
     def pooled(self, inputs: Any) -> Tensor:
         """(samples, width)."""
@@ -56,56 +66,3 @@ class Backbone(nn.Module):
     def _maps(self, images: Tensor) -> list[Tensor]:
         feature_map = self.net(images)
         return [feature_map if feature_map.ndim > 2 else feature_map[..., None, None]]
-
-    def last_map(self, images: Tensor) -> Tensor:
-        return self.maps(images)[-1]
-
-    def forward(self, inputs: Any, spatial: bool = False) -> Tensor:
-        encode = self.last_map if spatial else self.pooled
-        return self._in_chunks(encode, inputs) if self.training and self.chunks > 1 else encode(inputs)
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        if self.keeps_statistics:
-            for layer in batch_norms(self):
-                layer.eval()
-        return self
-
-    def compile_passes(self, cuda_graphs: bool) -> None:
-        # Each size of view, with and without gradients, is a graph. Past its limit, torch would run eagerly.
-        torch._dynamo.config.recompile_limit = 64
-        compiled = partial(torch.compile, dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
-        self.__dict__.update(pooled=compiled(self.pooled), last_map=compiled(self.last_map))
-
-    def _in_chunks(self, encode: Callable[[Any], Tensor], inputs: Any) -> Tensor:
-        """Gradient caching: keep only each chunk's output, and run it again, with the same randomness, in backward.
-
-        Heads and the loss still see the whole batch, so every negative counts.
-        """
-        chunks, outputs = inputs.chunk(self.chunks), []
-        for done, chunk in enumerate(chunks):
-            with self._moving_statistics(partial(_chunk_momentum, done, len(chunks)), counted=done == 0):
-                if torch.is_grad_enabled():
-                    outputs.append(checkpoint(encode, chunk, use_reentrant=False, context_fn=self._first_and_replay))
-                else:
-                    outputs.append(encode(chunk))
-        return torch.cat(outputs)
-
-    def _first_and_replay(self) -> tuple[Any, Any]:
-        return nullcontext(), self._moving_statistics(lambda _: 0.0, counted=False)
-
-    @contextmanager
-    def _moving_statistics(self, adjust: Callable[[float], float], counted: bool) -> Iterator[None]:
-        saved: list[Any] = [(layer, layer.momentum, layer.num_batches_tracked) for layer in batch_norms(self)]
-        for layer, momentum, count in saved:
-            layer.momentum, layer.num_batches_tracked = adjust(momentum or 0.1), count if counted else count.clone()
-        try:
-            yield
-        finally:
-            for layer, momentum, count in saved:
-                layer.momentum, layer.num_batches_tracked = momentum, count
-
-
-def _chunk_momentum(done: int, chunks: int, momentum: float) -> float:
-    """Applied in turn, these equal one update by `momentum` towards the mean of the chunks' statistics."""
-    return momentum / (chunks * (1 - momentum) + (done + 1) * momentum)

@@ -1,6 +1,7 @@
 """Batch norm over other sets of samples than one device's batch."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,10 +9,37 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..common.collectives import gather
+from ..common.collectives import all_sum_
+from .surgery import replace_layers
 
 
-class _StandIn(_BatchNorm):
+def batch_norms(network: nn.Module) -> list[_BatchNorm]:
+    return [layer for layer in network.modules() if isinstance(layer, _BatchNorm) and layer.track_running_stats]
+
+
+def running_statistics(network: nn.Module) -> list[Tensor]:
+    buffers = ((layer.running_mean, layer.running_var) for layer in batch_norms(network))
+    return [buffer for pair in buffers for buffer in pair if buffer is not None]
+
+
+def freeze_batch_norms(network: nn.Module) -> None:
+    """Normalise by the running statistics, and keep them, until the next `train()`."""
+    for layer in batch_norms(network):
+        layer.eval()
+
+
+@contextmanager
+def restoring(buffers: list[Tensor]) -> Iterator[None]:
+    """Whatever the block does to these buffers is undone."""
+    before = list(torch._foreach_mul(buffers, 1)) if buffers else []  # a copy, in one launch
+    try:
+        yield
+    finally:
+        if buffers:
+            torch._foreach_copy_(buffers, before)
+
+
+class _ReplacedBatchNorm(_BatchNorm):
     """Takes the place of a layer and shares its parameters and statistics, under the same names."""
 
     running_mean: Any
@@ -19,77 +47,123 @@ class _StandIn(_BatchNorm):
     num_batches_tracked: Any
 
     def __init__(self, layer: _BatchNorm) -> None:
-        super().__init__(layer.num_features, layer.eps, layer.momentum, layer.affine)
+        super().__init__(layer.num_features, layer.eps, layer.momentum, layer.affine, layer.track_running_stats)
         for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked", "training"):
             setattr(self, name, getattr(layer, name))
         # timm fuses dropout and an activation into some of its norm layers.
-        self.drop, self.act = (getattr(layer, name, nn.Identity()) for name in ("drop", "act"))
+        self.drop = getattr(layer, "drop", nn.Identity())
+        self.act = getattr(layer, "act", nn.Identity())
 
     def forward(self, values: Tensor) -> Tensor:
-        if not self.training:
-            values = F.batch_norm(values, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+        if self.training or self.running_mean is None:
+            values = self.normalise(values)
         else:
-            values, mean, variance = self.normalise(values)
-            with torch.no_grad():
-                self.running_mean.lerp_(mean, self.momentum)
-                self.running_var.lerp_(variance, self.momentum)
-                self.num_batches_tracked += 1
+            values = F.batch_norm(values, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
         return self.act(self.drop(values))
 
-    def normalise(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The output, and the mean and unbiased variance that the running statistics move towards."""
+    def normalise(self, values: Tensor) -> Tensor:
         raise NotImplementedError
 
+    @torch.no_grad()
+    def track(self, mean: Tensor, unbiased_variance: Tensor) -> None:
+        self.num_batches_tracked += 1
+        weight = 0.1 if self.momentum is None else self.momentum
+        torch._foreach_lerp_([self.running_mean, self.running_var], [mean, unbiased_variance], weight)
 
-class GroupedBatchNorm(_StandIn):
-    """Normalises each of `groups` runs of neighbouring samples on its own, as that many devices would."""
 
-    def __init__(self, layer: _BatchNorm, groups: int) -> None:
+class GroupedBatchNorm(_ReplacedBatchNorm):
+    """Normalises runs of neighbouring samples on their own, as `groups` devices that share `batch_size` would."""
+
+    def __init__(self, layer: _BatchNorm, groups: int, batch_size: int) -> None:
         super().__init__(layer)
         self.groups = groups
+        self.batch_size = batch_size
 
-    def normalise(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        parts = values.chunk(self.groups)
-        means, variances = ([torch.zeros_like(self.running_mean) for _ in parts] for _ in range(2))
-        outputs = [
-            F.batch_norm(part, mean, variance, self.weight, self.bias, True, 1.0, self.eps)
-            for part, mean, variance in zip(parts, means, variances, strict=True)
+    def normalise(self, values: Tensor) -> Tensor:
+        wanted = max(len(values) * self.groups // self.batch_size, 1)
+        size = -(-len(values) // wanted)
+        groups, left_over = divmod(len(values), size)
+        if not left_over:
+            return self._normalise_groups(values, groups, self.track_running_stats)
+        whole, last = values.split([groups * size, left_over])
+        parts = [
+            self._normalise_groups(whole, groups, self.track_running_stats),
+            self._normalise_groups(last, 1, False),
         ]
-        return torch.cat(outputs), torch.stack(means).mean(0), torch.stack(variances).mean(0)
+        return torch.cat(parts)
+
+    def _normalise_groups(self, values: Tensor, groups: int, tracked: bool) -> Tensor:
+        """One call of torch's kernel, in which each group has channels of its own."""
+        last = values.movedim(1, -1)
+        side_by_side = last.reshape(groups, -1, self.num_features).transpose(0, 1).flatten(1)
+        weight, bias = (None if each is None else each.repeat(groups) for each in (self.weight, self.bias))
+        statistics = self.running_mean.new_zeros(2, groups, self.num_features) if tracked else None
+        means, variances = (None, None) if statistics is None else statistics.flatten(1).unbind()
+        normalised = F.batch_norm(side_by_side, means, variances, weight, bias, True, 1.0, self.eps)
+        if statistics is not None:
+            self.track(*statistics.mean(1))
+        return normalised.unflatten(1, (groups, -1)).transpose(0, 1).contiguous().view(last.shape).movedim(-1, 1)
 
 
-class SharedBatchNorm(_StandIn):
-    """Statistics over all ranks, on the CPU, where torch's SyncBatchNorm does not run."""
-
-    def normalise(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        last = values.movedim(1, -1).to(self.running_mean.dtype)
-        samples = last.flatten(0, -2)
-        own_mean = samples.mean(0)
-        own = torch.stack([own_mean, (samples - own_mean).square().mean(0), torch.full_like(own_mean, len(samples))])
-        means, variances, counts = gather(own[None]).unbind(1)  # ranks hold different numbers of a graph's nodes
-        count = counts.sum(0)
-        mean = (counts * means).sum(0) / count
-        variance = (counts * (variances + (means - mean).square())).sum(0) / count
-        scale = torch.rsqrt(variance + self.eps) * (1 if self.weight is None else self.weight)
-        output = (last - mean) * scale + (0 if self.bias is None else self.bias)
-        return output.to(values.dtype).movedim(-1, 1), mean, variance * count / (count - 1)
+def _across_samples(values: Tensor) -> list[int]:
+    return [0, *range(2, values.ndim)]
 
 
-def replace_batch_norms(network: nn.Module, replacement: Callable[[_BatchNorm], nn.Module]) -> None:
-    for name, child in network.named_children():
-        if isinstance(child, _BatchNorm):
-            setattr(network, name, replacement(child))
-        else:
-            replace_batch_norms(child, replacement)
+def _per_channel(vector: Tensor, values: Tensor) -> Tensor:
+    return vector.view(-1, *[1] * (values.ndim - 2))
 
 
-def _synchronised_on_cuda(layer: _BatchNorm) -> nn.Module:
-    if hasattr(layer, "act"):
-        from timm.layers import convert_sync_batchnorm
+def _global_moments(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, biased variance and count over all ranks, which may hold different numbers of samples."""
+    wide = values.to(torch.promote_types(values.dtype, torch.float32))
+    variance, mean = (each.double() for each in torch.var_mean(wide, _across_samples(values), correction=0))
+    own_count = values.numel() // values.shape[1]
+    # Float64 lets the mean's square be added and taken away again without loss.
+    count, total, squares = all_sum_(own_count * torch.stack([torch.ones_like(mean), mean, variance + mean * mean]))
+    mean = total / count
+    variance = (squares / count - mean * mean).clamp_min(0)
+    return mean.to(wide.dtype), variance.to(wide.dtype), count.to(wide.dtype)
 
-        return convert_sync_batchnorm(layer)
-    return nn.SyncBatchNorm.convert_sync_batchnorm(layer)
+
+class _NormaliseGlobally(torch.autograd.Function):
+    """Like torch's own kernel, it keeps only its input for the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, values: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, scale: Tensor, count: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(values, weight, mean, scale, count)
+        centred = values - _per_channel(mean, values)
+        return torch.addcmul(_per_channel(bias, values), centred, _per_channel(weight * scale, values)).to(values.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None, None]:
+        values, weight, mean, scale, count = ctx.saved_tensors
+        standardised = (values - _per_channel(mean, values)) * _per_channel(scale, values)
+        bias_gradient = upstream.sum(_across_samples(values), dtype=mean.dtype)
+        weight_gradient = (upstream * standardised).sum(_across_samples(values))
+        # Each rank returns its own share of the parameters' gradients, which DDP then averages.
+        shift, slope = all_sum_(torch.stack([bias_gradient, weight_gradient])) / count
+        centred = upstream - torch.addcmul(_per_channel(shift, values), standardised, _per_channel(slope, values))
+        gradient = (centred * _per_channel(weight * scale, values)).to(values.dtype)
+        return gradient, weight_gradient, bias_gradient, None, None, None
 
 
-def synchronise_batch_norms(network: nn.Module, device: torch.device) -> None:
-    replace_batch_norms(network, _synchronised_on_cuda if device.type == "cuda" else SharedBatchNorm)
+class SyncBatchNorm(_ReplacedBatchNorm):
+    """Statistics over all ranks, on any device, with one all-reduce each way.
+
+    torch's own layer does not run on the CPU, and on CUDA indexes with a mask, which breaks a compiled graph and
+    makes the host wait.
+    """
+
+    def normalise(self, values: Tensor) -> Tensor:
+        mean, variance, count = _global_moments(values.detach())
+        if self.track_running_stats:
+            self.track(mean, variance * count / (count - 1))
+        weight = torch.ones_like(mean) if self.weight is None else self.weight
+        bias = torch.zeros_like(mean) if self.bias is None else self.bias
+        return _NormaliseGlobally.apply(values, weight, bias, mean, torch.rsqrt(variance + self.eps), count)
+
+
+def synchronise_batch_norms(network: nn.Module) -> None:
+    replace_layers(network, _BatchNorm, SyncBatchNorm)

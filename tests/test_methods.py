@@ -28,6 +28,7 @@ from viewmill import api
 from viewmill.engine.config import load_config
 from viewmill.engine.recipes import recipe_names
 from viewmill.engine.step import Stepper
+from viewmill.engine.training_backbone import TrainingBackbone
 from viewmill.methods import Setup
 from viewmill.methods.barlow_twins import barlow_twins_loss
 from viewmill.methods.novel_categories import neighbour_pairs
@@ -47,7 +48,7 @@ def stepper_and_batch(name, device=CPU, network="small", images=16, **settings):
     torch.manual_seed(0)
     config, method_class = load_config(recipe_of(name), QUICK | {"method": METHODS[name]} | settings)
     backbone = ImageEncoder.untrained(network, IMAGENET).with_front(config.front).check_sizes([32]).backbone
-    backbone.chunks, resolutions = config.chunks, by_resolution(config.views.values())
+    resolutions = by_resolution(config.views.values())
     dtype = torch.float64 if config.precision == "fp64" else torch.float32
     stacks = tuple(torch.randn(each.count * images, 3, each.size, each.size).to(device, dtype) for each in resolutions)
     batch = Batch(torch.arange(images, device=device), stacks)
@@ -160,9 +161,9 @@ def test_gradient_caching_with_batch_norm_and_dropout():
     backbone, images = ImageEncoder.untrained(network, IMAGENET).backbone, torch.randn(32, 3, 16, 16)
     sizes = []
     network.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
-    backbone.chunks = 4
+    backbone.width = 4
     torch.manual_seed(1)
-    cached = torch.autograd.grad(backbone(images).square().sum(), network.parameters())
+    cached = torch.autograd.grad(TrainingBackbone(backbone, chunks=4)(images).square().sum(), network.parameters())
     assert sizes == [8] * 8 and network[1].num_batches_tracked == 1
     assert_close(network[1].running_mean, 0.1 * network[0](images).mean((0, 2, 3)))
 

@@ -73,7 +73,7 @@ def test_reference_moco_split_bn():
     )
     # The authors put sample i in group i mod G. Our groups are runs of neighbours.
     layer, by_group = (
-        GroupedBatchNorm(plain, case["groups"]),
+        GroupedBatchNorm(plain, case["groups"], len(case["x"])),
         (torch.arange(len(case["x"])) % case["groups"]).argsort(stable=True),
     )
     output = layer(case["x"][by_group])

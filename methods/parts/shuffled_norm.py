@@ -10,12 +10,13 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ...common.collectives import gather, own_rows, ranks
 from ...common.devices import to_device
 from ...common.errors import UserError
-from ...models.backbone import Backbone
-from ...models.norms import GroupedBatchNorm, replace_batch_norms
+from ...models.norms import GroupedBatchNorm
+from ...models.surgery import replace_layers
 from ...pipelines.batch import Batch
 
 
@@ -25,10 +26,8 @@ def group_batch_norms(network: nn.Module, groups: int, batch_size: int) -> None:
         raise UserError(
             f"A batch of {batch_size} is too small for {groups} batch-norm groups. Lower --method.norm_groups."
         )
-    for part in network.children():
-        chunks = part.chunks if isinstance(part, Backbone) else 1
-        if (own := groups // (ranks() * chunks)) > 1:
-            replace_batch_norms(part, partial(GroupedBatchNorm, groups=own))
+    if groups > ranks():
+        replace_layers(network, _BatchNorm, partial(GroupedBatchNorm, groups=groups, batch_size=batch_size))
 
 
 def encode_shuffled(encode: Callable[[Tensor], Tensor], images: Tensor, batch: Batch) -> Tensor:

@@ -87,17 +87,12 @@ def load_strictly(net: nn.Module, tensors: Mapping[str, Tensor], origin: object)
 
 @contextmanager
 def evaluating(network: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients. Compiled passes run eagerly, sparing a compilation for each batch size."""
-    was_training = network.training
-    compiled: list[tuple[nn.Module, dict[str, Any]]] = [
-        (layer, {name: vars(layer).pop(name) for name in ("pooled", "last_map") if name in vars(layer)})
-        for layer in network.modules()
-    ]
+    """Evaluation mode without gradients. Each layer then goes back to its own mode, so frozen norms stay frozen."""
+    modes = {layer: layer.training for layer in network.modules()}
     network.eval()
     try:
         with torch.no_grad():
             yield
     finally:
-        network.train(was_training)
-        for layer, passes in compiled:
-            vars(layer).update(passes)
+        for layer, training in modes.items():
+            layer.training = training

@@ -1,0 +1,23 @@
+"""Changing a built network from outside."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import TypeVar
+
+from torch import nn
+
+Layer = TypeVar("Layer", bound=nn.Module)
+
+
+def replace_layers(network: nn.Module, kind: type[Layer], replacement: Callable[[Layer], nn.Module]) -> None:
+    """Replace each outermost layer of this kind. One that is used in two places gets one replacement."""
+    replace_once = cache(replacement)
+
+    def visit(parent: nn.Module) -> None:
+        for name, child in list(parent._modules.items()):
+            if isinstance(child, kind):
+                setattr(parent, name, replace_once(child))
+            elif child is not None:
+                visit(child)
+
+    visit(network)
