@@ -3,10 +3,12 @@
 import os
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import IntEnum
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from types import MappingProxyType
 from typing import TypeVar
 
 import numpy as np
@@ -16,10 +18,9 @@ from ....common.errors import UserError
 from ....common.workers import Workers
 from ...randomness import sample_ids
 from ..pixels import BadImage
+from .labels import rename_classes
 
 Result = TypeVar("Result")
-UNLABELLED = -1
-NO_LABEL = ("unlabelled", "unlabeled")  # as the name of a folder, or in a column of labels
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"),
     *(".pbm", ".pgm", ".ppm", ".pnm", ".jp2"),
@@ -27,6 +28,10 @@ IMAGE_SUFFIXES = (
 # macOS and Synology keep resource forks and thumbnails in these.
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
 IMAGES_PER_TASK = 8
+# A fingerprint reads as many files as fit in CHECKED_BYTES, within these bounds.
+CHECKED_BYTES = 2**28
+FEWEST_CHECKED = 32
+MOST_CHECKED = 4096
 
 
 def is_hidden(name: str) -> bool:
@@ -37,19 +42,13 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def number_classes(labels: Sequence[str | None]) -> tuple[NDArray[np.int32], list[str]]:
-    classes = sorted({label for label in labels if label and label.lower() not in NO_LABEL})
-    numbers: dict[str | None, int] = {label: number for number, label in enumerate(classes)}
-    return np.array([numbers.get(label, UNLABELLED) for label in labels], np.int32), classes
+class Split(IntEnum):
+    TRAIN = 0
+    VAL = 1
+    TEST = 2
 
-
-def folder_labels(names: Sequence[str]) -> list[str | None]:
-    """An image's class is the first folder in which paths differ; in a lone chain of folders, the last one."""
-    folders = {name.rpartition("/")[0] for name in names}
-    shared = os.path.commonprefix([folder.split("/") for folder in folders])  # noqa: RUF071 (of lists)
-    depth = len(shared) - (len(folders) == 1)
-    label_of = {folder: next(iter(folder.split("/")[depth:]), None) for folder in folders}
-    return [label_of[name.rpartition("/")[0]] for name in names]
+    def __str__(self) -> str:
+        return self.name.lower()
 
 
 class Source(ABC):
@@ -59,12 +58,21 @@ class Source(ABC):
     labels: NDArray[np.int32]  # positions in `classes`, or UNLABELLED
     classes: list[str]
     sequential = False  # quick to read only in order and from one thread, so it is packed before training
+    splits: NDArray[np.int8] | None = None  # each image's Split, if the set has splits
+    left_out: Mapping[str, list[str]] = MappingProxyType({})  # by reason, the names of what was given but is not here
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @abstractmethod
     def name(self, image: int) -> str: ...
+
+    def names(self) -> list[str]:
+        return [self.name(image) for image in range(len(self))]
+
+    def layout_names(self) -> list[str]:
+        """The paths whose folders tell of splits and classes."""
+        return self.names()
 
     @abstractmethod
     def read(self, image: int) -> bytes:
@@ -79,12 +87,20 @@ class Source(ABC):
             raise UserError(f"Shards are only read in order. Convert them first: viewmill pack {self.path} data.pack")
 
     def fingerprint(self) -> str:
-        """Changes with any name, label or file size, or a sample's content. Moving the data keeps it."""
-        names = "\0".join([*self.classes, *map(self.name, range(len(self)))])
-        total = zlib.crc32(os.fsencode(names) + self.labels.tobytes() + self.sizes().tobytes())
-        for _, checksum in self.map(zlib.crc32, sample_ids(len(self), 32), Workers()):
-            total ^= checksum if isinstance(checksum, int) else 0
-        return f"{total:08x}"
+        """Checksums of the names and labels, of the sizes, and of a sample's content. Moving the data keeps it."""
+        sizes = self.sizes()
+        affordable = int(CHECKED_BYTES / max(sizes.mean(), 1))
+        sample = sample_ids(len(self), min(max(affordable, FEWEST_CHECKED), MOST_CHECKED))
+        checksums = [each if isinstance(each, int) else 0 for _, each in self.map(zlib.crc32, sample, Workers())]
+        parts = self.names_and_labels(), sizes.tobytes(), np.array(checksums, np.uint32).tobytes()
+        return "-".join(f"{zlib.crc32(part):08x}" for part in parts)
+
+    def names_and_labels(self) -> bytes:
+        return os.fsencode("\0".join([*self.classes, *self.names()])) + self.labels.tobytes()
+
+    def leave_out(self, reason: str, names: list[str]) -> None:
+        if names:
+            self.left_out = {**self.left_out, reason: [*self.left_out.get(reason, []), *names]}
 
     def map(
         self, work: Callable[[bytes], Result], ids: Iterable[int], workers: Workers
@@ -95,8 +111,11 @@ class Source(ABC):
             return _or_fault(self.read, image)
 
         def finish(task: list[tuple[int, bytes | BadImage | None]]) -> list[tuple[int, Result | BadImage]]:
-            files = ((image, fetch(image) if data is None else data) for image, data in task)
-            return [(image, data if isinstance(data, BadImage) else _or_fault(work, data)) for image, data in files]
+            results = []
+            for image, fetched in task:
+                data = fetch(image) if fetched is None else fetched
+                results.append((image, data if isinstance(data, BadImage) else _or_fault(work, data)))
+            return results
 
         entries = ((image, fetch(image) if self.sequential else None) for image in ids)
         for results in workers.map(finish, iter(partial(_next_task, entries), [])):
@@ -119,8 +138,14 @@ def _or_fault(work: Callable[[Argument], Result], argument: Argument) -> Result 
 
 class Subset(Source):
     def __init__(self, whole: Source, ids: NDArray[np.int64]) -> None:
-        self.path, self.classes, self.labels = whole.path, whole.classes, whole.labels[ids]
-        self._whole, self._ids, self.sequential = whole, ids, whole.sequential
+        self.path = whole.path
+        self.classes = whole.classes
+        self.labels = whole.labels[ids]
+        self.sequential = whole.sequential
+        self.splits = None if whole.splits is None else whole.splits[ids]
+        self.left_out = whole.left_out
+        self._whole = whole
+        self._ids = ids
 
     def name(self, image: int) -> str:
         return self._whole.name(int(self._ids[image]))
@@ -130,3 +155,14 @@ class Subset(Source):
 
     def sizes(self) -> NDArray[np.int64]:
         return self._whole.sizes()[self._ids]
+
+
+def select(source: Source, chosen: NDArray[np.bool_]) -> Source:
+    """The chosen images, with only the classes that they have."""
+    if chosen.all():
+        return source
+    subset = Subset(source, np.flatnonzero(chosen))
+    present = set(np.unique(subset.labels).tolist())
+    names = [name if label in present else None for label, name in enumerate(subset.classes)]
+    subset.labels, subset.classes = rename_classes(subset.labels, names)
+    return subset

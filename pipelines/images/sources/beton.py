@@ -15,14 +15,16 @@ from numpy.typing import NDArray
 
 from ....common.errors import UserError
 from ..decode import RAW_HEADER, RAW_MAGIC, raw_header
-from .base import UNLABELLED, Source
-from .pack import RecordFile
+from .base import Source
+from .labels import UNLABELLED
+from .pack import Description, RecordFile, describe
 
 VERSION = 2
 HEADER = struct.Struct("<HHIQQ")  # version, fields, page size, images, offset of the allocation table
 FIELD = struct.Struct("<B16s1024x")  # type, name
 FLOAT, INTEGER, IMAGE, BYTES, ARRAY, JSON, TENSOR = range(7)
-JPEG_MODE, RAW_MODE = 0, 1
+JPEG_MODE = 0
+RAW_MODE = 1
 IMAGE_ENTRY = np.dtype([("mode", "u1"), ("width", "<u2"), ("height", "<u2"), ("offset", "<u8")])
 POINTER_AND_SIZE = np.dtype([("offset", "<u8"), ("size", "<u8")])
 ENTRIES = {FLOAT: "<f8", INTEGER: "<i8", IMAGE: IMAGE_ENTRY, ARRAY: "<u8", TENSOR: "<u8"} | dict.fromkeys(
@@ -30,9 +32,14 @@ ENTRIES = {FLOAT: "<f8", INTEGER: "<i8", IMAGE: IMAGE_ENTRY, ARRAY: "<u8", TENSO
 )
 ALLOCATION = np.dtype([("image", "<u8"), ("offset", "<u8"), ("size", "<u8")])
 SMALLEST_PAGE = 2**23
-NOTE_MAGIC, NOTE_VERSION = b"VIEWMILL", 1
+NOTE_MAGIC = b"VIEWMILL"
+NOTE_VERSION = 1
 NOTE_END = struct.Struct("<8sIQ")  # magic, version, length of the compressed JSON before this
 LONGEST_SIDE = 65535
+
+
+class Note(Description):
+    names: list[str]
 
 
 def _row_type(kinds: list[int]) -> np.dtype[Any]:
@@ -52,25 +59,26 @@ class Beton(RecordFile):
         self.fields = [name.rstrip(b"\0").decode(errors="replace") for _, name in fields]
         if IMAGE not in kinds or not set(kinds) <= set(ENTRIES):
             raise UserError(f"{path} needs an RGBImageField, and no field of a custom type.")
-        rows = self.mapped(HEADER.size + field_count * FIELD.size, count, _row_type(kinds))
+        rows = self.table(HEADER.size + field_count * FIELD.size, count, _row_type(kinds))
         self.image_field = self.fields[kinds.index(IMAGE)]
         self.entries = rows[f"f{kinds.index(IMAGE)}"]
         self._sizes = self._record_sizes(table)
 
         note = self._read_note(table)
-        self._names: list[str] | None = note.get("names")
+        self._names = note["names"] if note else None
         integers = [at for at, kind in enumerate(kinds) if kind == INTEGER]
         integers.sort(key=lambda at: self.fields[at] != "label")
         values = rows[f"f{integers[0]}"] if integers else np.full(count, UNLABELLED)
         known = np.arange(len(note["classes"])) if note else np.unique(values[values >= 0])
-        self.classes = note["classes"] if note else [str(value) for value in known]
+        self.read_description(note or {"classes": [str(value) for value in known], "splits": []})
         self.labels = np.where(values >= 0, np.searchsorted(known, values), UNLABELLED).astype(np.int32)
 
     def _record_sizes(self, table: int) -> NDArray[np.int64]:
-        allocations = self.mapped(table, (self.length - table) // ALLOCATION.itemsize, ALLOCATION)
+        allocations = self.table(table, (self.length - table) // ALLOCATION.itemsize, ALLOCATION)
         offsets = self.entries["offset"]
         order = np.argsort(allocations["offset"])
-        found = allocations[order[np.searchsorted(allocations["offset"][order], offsets).clip(max=len(order) - 1)]]
+        positions = np.searchsorted(allocations["offset"][order], offsets).clip(max=len(order) - 1)
+        found = allocations[order[positions]]
         if (
             (found["offset"] != offsets).any()
             or (found["size"] > table).any()
@@ -79,10 +87,10 @@ class Beton(RecordFile):
             raise self.damaged("its allocation table does not match its images")
         return found["size"].astype(np.int64)
 
-    def _read_note(self, table: int) -> dict[str, Any]:
+    def _read_note(self, table: int) -> Note | None:
         magic, version, size = NOTE_END.unpack(self.bytes_at(table - NOTE_END.size, NOTE_END.size))
         if magic != NOTE_MAGIC:
-            return {}
+            return None
         if version > NOTE_VERSION:
             raise UserError(f"{self.path} was written by a newer viewmill (version {version}). Upgrade this one.")
         try:
@@ -120,18 +128,18 @@ class BetonLayout:
 
     def finish(self, file: BinaryIO, records: NDArray[Any], source: Source) -> None:
         names = [source.name(image) for image in records["image"].tolist()]
-        note = zlib.compress(json.dumps({"names": names, "classes": source.classes}).encode(), 1)
+        note = zlib.compress(json.dumps({"names": names, **describe(source, records["image"])}).encode(), 1)
         file.write(note + NOTE_END.pack(NOTE_MAGIC, NOTE_VERSION, len(note)))
         table = file.tell()
-        allocations, rows = np.zeros(len(records), ALLOCATION), np.zeros(len(records), self.row)
+        allocations = np.zeros(len(records), ALLOCATION)
         allocations["image"] = np.arange(len(records))
-        allocations["offset"], allocations["size"] = records["offset"], records["size"]
+        allocations["offset"] = records["offset"]
+        allocations["size"] = records["size"]
+        rows = np.zeros(len(records), self.row)
         for column in ("width", "height", "offset"):
             rows["f0"][column] = records[column]
-        rows["f0"]["mode"], rows["f1"] = (
-            np.where(records["raw"], RAW_MODE, JPEG_MODE),
-            source.labels[records["image"]],
-        )
+        rows["f0"]["mode"] = np.where(records["raw"], RAW_MODE, JPEG_MODE)
+        rows["f1"] = source.labels[records["image"]]
         file.write(allocations.tobytes())
         file.seek(0)
         file.write(HEADER.pack(VERSION, 2, _page_for(int(records["size"].max())), len(records), table))

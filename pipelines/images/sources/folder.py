@@ -9,11 +9,17 @@ from numpy.typing import NDArray
 
 from ....common.errors import UserError
 from ..pixels import BadImage
-from .base import Source, folder_labels, is_hidden, is_image_name, number_classes
+from .base import Source, is_hidden
+from .labels import number_classes
 
 
-def walk(folder: str, wanted: Callable[[str], bool], prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
-    """Relative paths of the wanted files. Links are followed, unless they lead back to a folder above."""
+def walk(folder: str, wanted: Callable[[str], bool], hidden: list[str] | None = None) -> Iterator[str]:
+    """Relative paths of the wanted files. Those of hidden files and folders are added to `hidden`."""
+    return (name for name in _walk(folder, "", (), [] if hidden is None else hidden) if wanted(name))
+
+
+def _walk(folder: str, prefix: str, above: tuple[str, ...], hidden: list[str]) -> Iterator[str]:
+    """Links are followed, unless they lead back to a folder above."""
     real = os.path.realpath(folder)
     if any(Path(earlier).is_relative_to(real) for earlier in above):
         return
@@ -22,15 +28,15 @@ def walk(folder: str, wanted: Callable[[str], bool], prefix: str = "", above: tu
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
     for entry in entries:
-        if is_hidden(entry.name):
-            continue
         try:
             is_folder = entry.is_dir()
         except OSError:  # a loop of links
             is_folder = False
-        if is_folder:
-            yield from walk(entry.path, wanted, f"{prefix}{entry.name}/", (*above, real))
-        elif wanted(entry.name) and (entry.is_symlink() or entry.is_file()):
+        if is_hidden(entry.name):
+            hidden.append(prefix + entry.name + ("/" if is_folder else ""))
+        elif is_folder:
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real), hidden)
+        elif entry.is_symlink() or entry.is_file():
             yield prefix + entry.name
 
 
@@ -38,16 +44,16 @@ class Files(Source):
     """`names` are relative to `root`, or absolute."""
 
     def __init__(self, path: Path, root: Path, names: list[str], labels: Sequence[str | None]) -> None:
-        self.path, self._root, self._names = path, str(root.absolute()), names
+        self.path = path
         self.labels, self.classes = number_classes(labels)
-
-    @classmethod
-    def in_folder(cls, folder: Path) -> "Files":
-        names = list(walk(str(folder), is_image_name))
-        return cls(folder, folder, names, folder_labels(names))
+        self._root = str(root.absolute())
+        self._names = names
 
     def name(self, image: int) -> str:
         return self._names[image]
+
+    def names(self) -> list[str]:
+        return self._names
 
     def _location(self, image: int) -> str:
         return os.path.join(self._root, self._names[image])  # noqa: PTH118 (pathlib costs as much as a small decode)
@@ -57,6 +63,8 @@ class Files(Source):
             with open(self._location(image), "rb", buffering=0) as file:  # noqa: PTH123
                 return file.readall()
         except OSError as error:
+            if not os.path.isdir(self._root):  # noqa: PTH112 (never raises)
+                raise UserError(f"{self._root} has vanished. Bring it back, and repeat the command.") from error
             raise BadImage(error.strerror) from error
 
     def sizes(self) -> NDArray[np.int64]:

@@ -5,28 +5,47 @@ import os
 import struct
 import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import groupby, pairwise
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ....common.errors import UserError
-from .base import Source
+from .base import Source, Split
 
 MAGIC = b"VIEWMILL"
 VERSION = 1
 # magic, version, CRC-32 of all that follows the records, images, offset of the index, length of the names, file size
 HEADER = struct.Struct("<8sIIQQQQ")
 INDEX = np.dtype([("offset", "<u8"), ("name_end", "<u8"), ("size", "<u4"), ("crc", "<u4"), ("label", "<i4")])
+ENTRY = struct.Struct("<QQIIi")  # one row of INDEX
+CHUNK_BYTES = 2**22
+
+
+class Entry(NamedTuple):
+    offset: int
+    name_end: int
+    size: int
+    crc: int
+    label: int
+
+
+class Description(TypedDict):
+    classes: list[str]
+    splits: NotRequired[list[tuple[str, int]]]  # runs of images, in order; empty if the set has no splits
 
 
 class RecordFile(Source):
-    """One file with a memory-mapped index.
+    """One file of records, with an index.
 
-    Records are read with pread. A page fault in a mapping would hold the GIL through the wait for the disk.
+    It is read with pread and never mapped. A page fault would hold the GIL through the wait for the disk, and would
+    kill the process if the file were cut short meanwhile.
     """
+
+    states_splits = False  # true of files whose description says what splits they have, if any
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -41,56 +60,96 @@ class RecordFile(Source):
         return UserError(f"{self.path} is damaged: {what}. Copy or pack it again.")
 
     def bytes_at(self, offset: int, size: int) -> bytes:
-        if offset + size > self.length or len(data := os.pread(self._file, size, offset)) < size:
+        if offset < 0 or size < 0 or offset + size > self.length:
+            raise self.damaged("it is cut short")
+        try:
+            data = os.pread(self._file, size, offset)
+        except OSError as error:
+            raise UserError(f"Cannot read {self.path}: {error.strerror}.") from error
+        if len(data) < size:
             raise self.damaged("it is cut short")
         return data
 
-    def mapped(self, offset: int, count: int, dtype: Any) -> NDArray[Any]:
-        if not 0 < count * np.dtype(dtype).itemsize <= self.length - offset:
+    def chunks(self, offset: int, size: int, step: int = CHUNK_BYTES) -> Iterator[bytes]:
+        for start in range(offset, offset + size, step):
+            yield self.bytes_at(start, min(step, offset + size - start))
+
+    def table(self, offset: int, count: int, dtype: np.dtype[np.void], field: str | None = None) -> NDArray[Any]:
+        """`count` rows, or one field of them."""
+        if count <= 0:
             raise self.damaged("it is cut short")
-        return np.asarray(np.memmap(self.path, dtype, "r", offset, (count,)))
+        step = CHUNK_BYTES // dtype.itemsize * dtype.itemsize
+        parts = (np.frombuffer(chunk, dtype) for chunk in self.chunks(offset, count * dtype.itemsize, step))
+        return np.concatenate([part[field].copy() if field else part for part in parts])
+
+    def read_description(self, description: Description) -> None:
+        self.classes = description["classes"]
+        self.states_splits = "splits" in description
+        runs = description.get("splits")
+        if runs:
+            splits = np.array([Split[name.upper()] for name, _ in runs], np.int8)
+            self.splits = splits.repeat([count for _, count in runs])
 
 
 class Pack(RecordFile):
+    """Only the labels are kept in memory, so that every rank can open a pack of many millions."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        magic, version, self._crc, count, start, names, length = HEADER.unpack(self.bytes_at(0, HEADER.size))
+        magic, version, self._crc, count, self._index_start, name_bytes, length = HEADER.unpack(
+            self.bytes_at(0, HEADER.size)
+        )
         if magic != MAGIC or version == 0:
             raise self.damaged("it does not start as a pack does")
         if version > VERSION:
             raise UserError(f"{path} is a pack of version {version}; this viewmill reads up to {VERSION}. Upgrade it.")
         if length != self.length:
             raise self.damaged(f"it has {self.length:,} bytes where {length:,} were written")
-        tail = self.mapped(start, length - start, np.uint8)
-        if _checksum([tail.data], count, names) != self._crc:
+        if _checksum(self.chunks(self._index_start, length - self._index_start), count, name_bytes) != self._crc:
             raise self.damaged("its index fails its checksum")
-        index, self._names, description = np.split(tail, np.cumsum([count * INDEX.itemsize, names]))
-        self._index = index.view(INDEX)
-        self.labels, self.classes = self._index["label"], json.loads(description.tobytes())["classes"]
+        self.labels = self.table(self._index_start, count, INDEX, "label")
+        self._names_start = self._index_start + count * INDEX.itemsize
+        names_end = self._names_start + name_bytes
+        self.read_description(json.loads(self.bytes_at(names_end, length - names_end)))
+
+    def _entry(self, image: int) -> Entry:
+        return Entry(*ENTRY.unpack(self.bytes_at(self._index_start + int(image) * ENTRY.size, ENTRY.size)))
 
     def name(self, image: int) -> str:
-        ends = self._index["name_end"]
-        return os.fsdecode(self._names[ends[image - 1] if image else 0 : ends[image]].tobytes())
+        start = self._entry(image - 1).name_end if image else 0
+        return os.fsdecode(self.bytes_at(self._names_start + start, self._entry(image).name_end - start))
+
+    def names(self) -> list[str]:
+        ends = self.table(self._index_start, len(self), INDEX, "name_end").tolist()
+        names = b"".join(self.chunks(self._names_start, ends[-1]))
+        return [os.fsdecode(names[start:end]) for start, end in pairwise([0, *ends])]
 
     def read(self, image: int) -> bytes:
-        offset, _, size, crc, _ = self._index[image].item()
-        data = self.bytes_at(offset, size)
-        if zlib.crc32(data) != crc:
+        entry = self._entry(image)
+        data = self.bytes_at(entry.offset, entry.size)
+        if zlib.crc32(data) != entry.crc:
             raise self.damaged(f"{self.name(image)} fails its checksum")
         return data
 
     def sizes(self) -> NDArray[np.int64]:
-        return self._index["size"].astype(np.int64)
+        return self.table(self._index_start, len(self), INDEX, "size").astype(np.int64)
 
     def fingerprint(self) -> str:
         return f"{self._crc:08x}"
 
 
-def _checksum(parts: Iterable[Any], count: int, names: int) -> int:
-    crc = zlib.crc32(struct.pack("<QQ", count, names))
+def _checksum(parts: Iterable[bytes], count: int, name_bytes: int) -> int:
+    crc = zlib.crc32(struct.pack("<QQ", count, name_bytes))
     for part in parts:
         crc = zlib.crc32(part, crc)
     return crc
+
+
+def describe(source: Source, images: NDArray[np.int64]) -> Description:
+    """What a file of these images of the source says of them."""
+    splits = [] if source.splits is None else source.splits[images].tolist()
+    runs = [(str(Split(split)), len(list(run))) for split, run in groupby(splits)]
+    return {"classes": source.classes, "splits": runs}
 
 
 class PackLayout:
@@ -110,8 +169,9 @@ class PackLayout:
         index = np.zeros(len(records), INDEX)
         for column in ("offset", "size", "crc"):
             index[column] = records[column]
-        index["label"], index["name_end"] = (source.labels[records["image"]], np.cumsum([len(name) for name in names]))
-        tail = [index.tobytes(), b"".join(names), json.dumps({"classes": source.classes}).encode()]
+        index["label"] = source.labels[records["image"]]
+        index["name_end"] = np.cumsum([len(name) for name in names])
+        tail = [index.tobytes(), b"".join(names), json.dumps(describe(source, records["image"])).encode()]
         start = file.tell()
         file.writelines(tail)
         crc = _checksum(tail, len(index), len(tail[1]))

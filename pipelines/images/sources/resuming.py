@@ -1,0 +1,61 @@
+"""Comparing a data set with the fingerprint that a stopped run stored."""
+
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from ....common.errors import UserError
+from ....common.workers import Workers
+from ...randomness import sample_ids
+from .base import Source, is_image_name
+from .dataset import Dataset
+from .folder import Files, walk
+from .labels import folder_labels
+from .opening import existing_paths, open_file
+from .pack import Pack
+
+CHANGES = ("images were added, removed, renamed or relabelled", "files changed in size", "files changed in content")
+
+
+def describe_change(stored: str, current: str) -> str:
+    """From the first part in which two of Source.fingerprint differ."""
+    parts = zip(CHANGES, stored.split("-"), current.split("-"), strict=False)
+    if stored.count("-") == current.count("-") > 0:
+        return next((change for change, before, now in parts if before != now), "nothing changed")
+    return "its images or their labels differ"
+
+
+def as_first_read(paths: Sequence[Path], val: Path | None, stored: str) -> Dataset | None:
+    """The data as a run with a one-part fingerprint read it, if it is unchanged.
+
+    Such a run took every image below a folder, with the first folders as its classes. It can only go on with the
+    same images in the same order.
+    """
+    if "-" in stored or len(paths) > 1:
+        return None
+    try:
+        train = _plain(paths[0])
+    except UserError:
+        return None
+    if not len(train) or _one_part_fingerprint(train) != stored:
+        return None
+    if isinstance(train, Pack) and train.states_splits:
+        return None  # packs have fingerprints of one part to this day
+    return Dataset(train, _plain(val) if val else None, "--val")
+
+
+def _plain(where: Path) -> Source:
+    (path,) = existing_paths(where)
+    if not path.is_dir():
+        return open_file(path, None)
+    names = list(walk(str(path), is_image_name))
+    return Files(path, path, names, folder_labels(names))
+
+
+def _one_part_fingerprint(source: Source) -> str:
+    if isinstance(source, Pack):
+        return source.fingerprint()
+    total = zlib.crc32(source.names_and_labels() + source.sizes().tobytes())
+    for _, checksum in source.map(zlib.crc32, sample_ids(len(source), 32), Workers()):
+        total ^= checksum if isinstance(checksum, int) else 0
+    return f"{total:08x}"
