@@ -15,7 +15,8 @@ ALIGNMENT = 64
 
 class Buffers:
     def __init__(self, pinned: bool = False, largest_kept: float = math.inf) -> None:
-        self._pinned, self._largest_kept = pinned, largest_kept
+        self._pinned = pinned
+        self._largest_kept = largest_kept
         self._free: deque[NDArray[np.uint8]] = deque(maxlen=BLOCKS_KEPT)
 
     def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> torch.Tensor:
@@ -24,7 +25,8 @@ class Buffers:
             return torch.empty(shape, dtype=getattr(torch, np.dtype(dtype).name), pin_memory=True)
         size = math.prod(shape) * np.dtype(dtype).itemsize
         block = self._block(size + ALIGNMENT)
-        array = block[-block.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
+        start = -block.ctypes.data % ALIGNMENT
+        array = block[start : start + size].view(dtype).reshape(shape)
         if size <= self._largest_kept:
             weakref.finalize(array, self._free.append, block).atexit = False
         return torch.from_numpy(array)
@@ -33,7 +35,8 @@ class Buffers:
         """The latest block of this size, which is the likeliest to be in a cache. Pops and appends are thread-safe."""
         with suppress(IndexError):
             for _ in range(len(self._free)):
-                if len(block := self._free.pop()) == size:
+                block = self._free.pop()
+                if len(block) == size:
                     return block
                 self._free.appendleft(block)
         return np.empty(size, np.uint8)  # NumPy asks for huge pages, and torch does not

@@ -34,11 +34,13 @@ def uses_triton(device: torch.device) -> bool:
     VIEWMILL_TRITON=0 turns it off for any command. VIEWMILL_TRITON=1 runs it on the CPU, for tests in its interpreter.
     """
     switch = os.environ.get("VIEWMILL_TRITON")
-    if switch == "0" or not _triton_allowed:
-        return False
-    if device.type == "cuda":
-        return _triton_runs(torch.cuda.get_device_capability(device))
-    return device.type == "cpu" and switch == "1"
+    allowed = _triton_allowed and switch != "0"
+    if device.type != "cuda":
+        return allowed and device.type == "cpu" and switch == "1"
+    if allowed and _triton_runs(torch.cuda.get_device_capability(device)):
+        return True
+    _keep_triton_out_of_torch()
+    return False
 
 
 def can_compile(device: torch.device) -> bool:
@@ -46,6 +48,14 @@ def can_compile(device: torch.device) -> bool:
     if device.type == "cuda":
         return uses_triton(device)
     return _has_compiler("CXX", "g++") and _has_python_headers()
+
+
+@cache
+def _keep_triton_out_of_torch() -> None:
+    """Recent versions of torch run a few of their own operations in Triton, even without compilation."""
+    overrides = getattr(torch.backends, "python_native", None)
+    if overrides and "triton" in overrides.available_dsls:
+        overrides.triton.disable()
 
 
 def _has_compiler(variable: str, *usual: str) -> bool:

@@ -1,6 +1,7 @@
 """Threads for decoding and kernels."""
 
 import itertools
+import math
 import os
 import time
 from collections import deque
@@ -10,14 +11,18 @@ from functools import cache, partial
 from queue import PriorityQueue
 from typing import Any, TypeVar
 
+from .cgroups import cpu_quota
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 TASKS_PER_THREAD = 2  # few enough to be cheap, enough to even out large and small pictures
 
 
 def usable_cores() -> int:
-    """This process's share of the cores it may run on."""
+    """This process's share of the cores that it may run on, within any container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if quota := cpu_quota():
+        cores = min(cores, math.ceil(quota))
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
@@ -73,9 +78,8 @@ class Workers:
 
     def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Results in order, with a bounded number in flight."""
-        for (future,) in started_ahead(
-            ([_pool(self.threads).submit(partial(work, item))] for item in items), 2 * self.threads
-        ):
+        jobs = ([_pool(self.threads).submit(partial(work, item))] for item in items)
+        for (future,) in started_ahead(jobs, 2 * self.threads):
             yield future.result()
 
 

@@ -12,8 +12,9 @@
 
 host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
-# The shell under srun fills in each machine's own rank.
-srun --kill-on-bad-exit bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \
+# Some versions of srun do not inherit --cpus-per-task. The shell under srun fills in each machine's own rank.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit \
+    bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \
     --multi_gpu --num_machines "$SLURM_NNODES" --num_processes $((SLURM_NNODES * SLURM_GPUS_ON_NODE)) \
     --main_process_ip "$host" --main_process_port $((20000 + SLURM_JOB_ID % 10000)) \
     -m viewmill.train "$@" &

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..common.devices import default_device
+from ..common.devices import default_device, uses_triton
 from ..common.workers import usable_cores
 from ..models.encoders.images import IMAGENET
 from ..pipelines.images.augment import Augment
@@ -25,7 +25,8 @@ from .launch import choose_precision
 LIBRARIES = ("viewmill", "torch", "torchvision", "triton", "numba", "kornia", "accelerate", "timm", "simplejpeg")
 VIEW = View(size=48, count=2, jitter=Jitter(p=0.9, hue=0.5), grey=0.2, blur=Blur(p=0.5), solarise=0.3)
 PICTURES = 16
-COLOUR_TOLERANCE, CROP_TOLERANCE = 1e-3, 1.0  # on the scale from 0 to 1; in grey levels, on average
+COLOUR_TOLERANCE = 1e-3  # on the scale from 0 to 1
+CROP_TOLERANCE = 1.0  # in grey levels, on average
 LOADERS: dict[str, tuple[LoaderName, Loading]] = {
     "native": ("native", Loading(resident=False, full_scale=True)),
     "resident": ("native", Loading(resident=True)),
@@ -50,25 +51,32 @@ def _first_crops(folder: Path, loader: LoaderName, loading: Loading, device: tor
     return crops
 
 
+def _verdict(folder: Path, name: str, reference: Crops, device: torch.device) -> str:
+    try:
+        crops = _first_crops(folder, *LOADERS[name], device)
+    except Exception as error:  # whatever stops an optional library is the finding
+        reason = str(error).strip() or type(error).__name__
+        return f"not usable: {reason.splitlines()[0]}"
+    gap = (crops.pixels[0].float() - reference.pixels[0]).abs().mean()
+    return "usable" if gap <= CROP_TOLERANCE else f"not usable: crops differ by {gap:.1f} grey levels"
+
+
+def _kernels_in_use(device: torch.device) -> str:
+    if uses_triton(device):
+        return "Triton"
+    return "Numba" if device.type == "cpu" else "plain torch"
+
+
 def diagnose() -> dict[str, Any]:
-    device, generator, loaders = default_device(), np.random.default_rng(0), {}
+    device = default_device()
+    generator = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         for number in range(PICTURES):
-            Image.fromarray(generator.integers(0, 256, (6, 8, 3), np.uint8)).resize((160, 120)).save(
-                folder / f"{number}.jpg"
-            )
+            noise = Image.fromarray(generator.integers(0, 256, (6, 8, 3), np.uint8))
+            noise.resize((160, 120)).save(folder / f"{number}.jpg")
         reference = _first_crops(folder, *LOADERS["native"], device)
-        for name, (loader, loading) in LOADERS.items():
-            try:
-                gap = (
-                    (_first_crops(folder, loader, loading, device).pixels[0].float() - reference.pixels[0]).abs().mean()
-                )
-                loaders[name] = (
-                    "usable" if gap <= CROP_TOLERANCE else f"not usable: crops differ by {gap:.1f} grey levels"
-                )
-            except Exception as error:  # whatever stops an optional library is the finding
-                loaders[name] = f"not usable: {str(error).strip().splitlines()[0]}"
+        loaders = {name: _verdict(folder, name, reference, device) for name in LOADERS}
 
     (resolution,) = by_resolution([VIEW])
     fused, portable = (
@@ -87,7 +95,7 @@ def diagnose() -> dict[str, Any]:
         "precision": choose_precision("auto"),
         "loaders": loaders,
         "kernels": {
-            "in use": "Triton" if device.type == "cuda" else "Numba",
+            "in use": _kernels_in_use(device),
             "largest difference from Kornia": difference,
             "agree": difference <= COLOUR_TOLERANCE,
         },

@@ -1,21 +1,23 @@
 """Joining the other processes of a launch, and stopping together with them."""
 
 import os
+import re
 import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState
 
 from ..common.collectives import ranks
-from ..common.devices import allow_triton
+from ..common.devices import allow_triton, uses_triton
 from ..common.errors import UserError
 from ..common.workers import usable_cores
 from .config import Config
@@ -25,14 +27,42 @@ PEER_TIMEOUT = timedelta(minutes=15)  # a dead peer is noticed at once; this is 
 ORPHAN_GRACE_SECONDS = 120
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64}
+SHARDING_PLUGINS = {
+    "ACCELERATE_USE_FSDP": "FSDP",
+    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
+}
 
 
 def was_launched() -> bool:
     return "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
 
 
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true")
+
+
 def _wants_cuda() -> bool:
-    return torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("1", "true")
+    return torch.cuda.is_available() and not _is_set("ACCELERATE_USE_CPU")
+
+
+def _launcher_flag(name: str) -> str | None:
+    """The value of a flag of `accelerate launch`, for those that it does not pass on in a form that can be read."""
+    if was_launched():
+        with suppress(psutil.Error):
+            command = " ".join(psutil.Process(os.getppid()).cmdline())
+            given = re.search(rf"--{name.replace('_', '[_-]')}[= ](\w+)", command)
+            return given[1] if given else None
+    return None
+
+
+def _launcher_precision() -> str | None:
+    exported = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    if exported == "fp8":
+        raise UserError("fp8 is not supported. Launch with --mixed_precision bf16.")
+    if exported == "no":  # which is also the launcher's default
+        return "fp32" if _launcher_flag("mixed_precision") == "no" else None
+    return exported
 
 
 def choose_precision(asked: str) -> str:
@@ -41,7 +71,7 @@ def choose_precision(asked: str) -> str:
         raise UserError("fp16 needs a GPU. Use bf16 or fp32.")
     if asked != "auto":
         return asked
-    if (launcher := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("bf16", "fp16"):
+    if launcher := _launcher_precision():
         return choose_precision(launcher)
     if _wants_cuda():
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
@@ -50,7 +80,32 @@ def choose_precision(asked: str) -> str:
     return "bf16" if get_host_cpu_features().get("avx512bf16") else "fp32"
 
 
+def _refuse_unsupported_launch() -> None:
+    """The launcher passes its flags and its saved configuration on as environment variables."""
+    for variable, name in SHARDING_PLUGINS.items():
+        if _is_set(variable):
+            raise UserError(
+                f"Accelerate is set up for {name}, and viewmill keeps the whole model on each GPU. Launch without it: "
+                "run `accelerate config` again, or give another --config_file. To save memory, use --chunks."
+            )
+    steps = os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS") or _launcher_flag("gradient_accumulation_steps")
+    if steps not in (None, "1"):
+        raise UserError(
+            f"Gradient accumulation is set to {steps} steps, but these losses compare the samples of a whole batch. "
+            "Launch without it, give the whole batch as --batch-size, and use --chunks, which saves the memory and "
+            "keeps the loss."
+        )
+
+
+def _torch_threads() -> int:
+    # Launchers set OMP_NUM_THREADS to 1 unless told otherwise, which would idle the other cores.
+    if was_launched() and os.environ.get("OMP_NUM_THREADS", "1") == "1":
+        return usable_cores()
+    return min(torch.get_num_threads(), usable_cores())  # torch and the launchers know nothing of a quota
+
+
 def start_accelerator(config: Config) -> tuple[Accelerator, str]:
+    _refuse_unsupported_launch()
     allow_triton(getattr(config, "triton", True))
     precision = choose_precision(config.precision)
     AcceleratorState._reset_state()  # it remembers the precision of an earlier run in this process
@@ -68,11 +123,10 @@ def start_accelerator(config: Config) -> tuple[Accelerator, str]:
             f"{os.environ['WORLD_SIZE']} processes were launched, but they are not connected, and each would train "
             "a copy of its own. For ranks on the CPU, set ACCELERATE_USE_CPU=true."
         )
-    # Launchers set OMP_NUM_THREADS to 1 unless told otherwise, which would idle the other cores.
-    if config.threads or (was_launched() and os.environ.get("OMP_NUM_THREADS", "1") == "1"):
-        torch.set_num_threads(config.threads or usable_cores())
+    torch.set_num_threads(config.threads or _torch_threads())
     if accelerator.device.type == "cuda":
         torch.backends.cudnn.benchmark = True
+        uses_triton(accelerator.device)  # if it cannot, that is said and settled before any operation runs
     return accelerator, precision
 
 
@@ -116,7 +170,11 @@ def stop_requests() -> Iterator[StopRequest]:
     if threading.current_thread() is not threading.main_thread():
         yield request
         return
-    earlier = [signal.signal(number, lambda number, _: setattr(request, "signal", number)) for number in STOP_SIGNALS]
+
+    def record(number: int, _: object) -> None:
+        request.signal = number
+
+    earlier = [signal.signal(number, record) for number in STOP_SIGNALS]
     try:
         yield request
     finally:

@@ -26,11 +26,14 @@ from support import (
     write_classes,
 )
 from viewmill.common.errors import UserError
+from viewmill.pipelines.images import loaders
 from viewmill.pipelines.images.decode import Picture
+from viewmill.pipelines.images.loaders import resident
 from viewmill.pipelines.images.packing import Conversion, pack
 from viewmill.pipelines.images.pixels import PixelFormat
+from viewmill.pipelines.images.plan import plan_step
 from viewmill.pipelines.images.sources import open_source
-from viewmill.pipelines.images.views import View
+from viewmill.pipelines.images.views import Blur, Jitter, View
 from viewmill.pipelines.order import Order
 
 VIEWS = [View(size=24, count=2), View(size=9, area=(0.05, 0.2))]
@@ -291,7 +294,7 @@ def test_a_missing_library_gets_its_install_command(folder, tmp_path, monkeypatc
     )
 
 
-def test_a_resident_set_is_decoded_once_and_what_overflows_is_still_served(folder, monkeypatch):
+def test_a_resident_set_is_decoded_once_and_one_that_overflows_is_streamed(folder, monkeypatch, capsys):
     def three_epochs(feed):
         reads, read = [], feed.source.read
         monkeypatch.setattr(feed.source, "read", lambda image: (reads.append(image), read(image))[1])
@@ -302,7 +305,108 @@ def test_a_resident_set_is_decoded_once_and_what_overflows_is_still_served(folde
         ]
         return torch.cat(views), len(reads)
 
-    roomy, cramped = (open_feed(folder, [View(size=16)], "resident") for _ in range(2))
-    cramped.loader._most, cramped.loader._store = 120_000, cramped.loader._store[:10]
-    (expected, once), (found, again) = three_epochs(roomy), three_epochs(cramped)
-    assert torch.equal(expected, found) and once == 64 < again < 3 * 64 and len(cramped.loader._store) < 260_000
+    expected, reads = three_epochs(open_feed(folder, [View(size=8)], "resident", CPU))
+    assert reads == 64
+    monkeypatch.setattr(resident, "HEADROOM", 0.5)
+    found, reads = three_epochs(open_feed(folder, [View(size=8)], "resident", CPU))
+    assert torch.equal(expected, found) and reads > 2 * 64
+    assert capsys.readouterr().err.count("outgrew") == 1
+
+
+@pytest.fixture(scope="module")
+def lopsided(tmp_path_factory):
+    """1,500 thumbnails, and 12 pictures that hold most of the pixels. Gives the folder and its decoded bytes."""
+    root = tmp_path_factory.mktemp("lopsided")
+    small, large = encoded(picture(0, 32, 32)), encoded(picture(1, 900, 1200))
+    for number in range(1512):
+        (root / f"{number}.jpg").write_bytes(large if number % 126 == 7 else small)
+    return root, 3 * (1500 * 32 * 32 + 12 * 900 * 1200)
+
+
+@pytest.mark.parametrize("budget, choice", [(40e6, "threaded"), (54e6, "resident")])
+def test_a_few_large_pictures_count_and_the_budget_holds(lopsided, monkeypatch, budget, choice):
+    root, decoded = lopsided
+    monkeypatch.setattr(loaders, "RESIDENT_HOST_BYTES", budget)
+    feed = open_feed(root, [View(size=8)], device=CPU, resident=None, threads=2)
+    assert choice in feed.choice and f"about {decoded / 2**20:.0f} MiB" in feed.choice
+    first_crops(open_feed(root, [View(size=8)], choice.replace("threaded", "native"), CPU), 2)  # loads the kernels
+    tracemalloc.start()  # sees NumPy's arrays, and not torch's store
+    for _ in feed.loader.crops(plan_step(Order(1512, 126, 0), feed.views, step) for step in range(12)):
+        pass
+    peak = tracemalloc.get_traced_memory()[1] + (feed.loader._store.nbytes if choice == "resident" else 0)
+    tracemalloc.stop()
+    assert peak <= budget and peak <= 1.1 * feed.loader.reserved_bytes(126).host
+    assert choice == "threaded" or peak > decoded
+
+
+class FailingPipeline:
+    max_batch_size = 64
+
+    def __init__(self, message):
+        self.message = message
+
+    def feed_input(self, name, values):
+        pass
+
+    def run(self):
+        raise RuntimeError(self.message)
+
+
+def test_dali_reports_running_out_of_memory_and_says_when_it_falls_back(folder, capsys):
+    feed = open_feed(folder, VIEWS, "dali")
+    feed.loader._pipeline = FailingPipeline("Can't allocate 1073741824 bytes on device 3.")
+    with pytest.raises(torch.OutOfMemoryError, match="device 3"):
+        first_crops(feed)
+    for _ in range(2):
+        feed.loader._pipeline = FailingPipeline("nvJPEG error 6")
+        assert gaps_from_pillow(feed, first_crops(feed)).mean() < 1
+    assert capsys.readouterr().err.count("nvJPEG error 6") == 1
+
+
+@pytest.mark.parametrize("loader", ["dali", "nvimagecodec"])
+def test_later_batches_are_read_while_one_is_decoded(folder, monkeypatch, loader):
+    feed = open_feed(folder, VIEWS, loader)
+    read, decode, reads = feed.source.read, feed.loader.decode_and_crop, threading.Semaphore(0)
+
+    def decode_after_both_are_read(plan, *pictures):
+        assert plan.step or all(reads.acquire(timeout=5) for _ in range(16))
+        return decode(plan, *pictures)
+
+    monkeypatch.setattr(feed.source, "read", lambda image: (reads.release(), read(image))[1])
+    monkeypatch.setattr(feed.loader, "decode_and_crop", decode_after_both_are_read)
+    assert len(list(feed.batches(Order(64, 8, 0), range(2)))) == 2
+
+
+@pytest.mark.parametrize("loader", ["dali", "nvimagecodec", "ffcv"])
+def test_a_thread_chooses_its_device_before_it_takes_buffers(folder, tmp_path, monkeypatch, loader):
+    feed = open_feed(folder, VIEWS, loader, CPU, scratch=tmp_path)
+    bound, blank = [], feed.loader.blank
+
+    def checked_blank(plan):
+        assert threading.current_thread() in bound
+        return blank(plan)
+
+    monkeypatch.setattr(feed.loader, "bind_thread", lambda: bound.append(threading.current_thread()))
+    monkeypatch.setattr(feed.loader, "blank", checked_blank)
+    first_crops(feed, 4)
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_a_device_without_triton_or_numba_gets_whole_batches(folder, bits):
+    views = [View(size=16, count=2, jitter=Jitter(p=1, hue=0.1), grey=0.5, blur=Blur(p=0.5), solarise=0.5)]
+    feed = open_feed(folder, views, "resident", torch.device("meta"), PixelFormat(3, bits))
+    (stack,) = next(feed.batches(Order(64, 8, 0), [0])).stacks
+    assert stack.is_meta and stack.shape == (16, 3, 16, 16)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("bits", [8, 16])
+def test_a_gpu_makes_the_same_views_with_triton_off(folder, monkeypatch, bits):
+    def views():
+        chain = View(size=16, count=2, jitter=Jitter(p=1, hue=0.1), grey=0.5, blur=Blur(p=0.5))
+        feed = open_feed(folder, [chain], "resident", pixel_format=PixelFormat(3, bits))
+        return next(feed.batches(Order(64, 8, 0), [0])).stacks[0]
+
+    fused = views()
+    monkeypatch.setenv("VIEWMILL_TRITON", "0")
+    assert (fused - views()).abs().mean() < 1e-3

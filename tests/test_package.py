@@ -51,7 +51,7 @@ def test_help_imports_nothing_heavy():
 
 def test_the_slurm_template_launches_each_machine_and_requeues(tmp_path):
     stand_ins = {
-        "srun": 'shift; SLURM_NODEID=1 exec "$@"',
+        "srun": 'echo "$1" >> log; shift 2; SLURM_NODEID=1 exec "$@"',
         "accelerate": 'echo "$@" >> log; echo $$ > pid; kill -USR1 $PPID; exec sleep 60',
         "scancel": 'echo "$@" >> log; kill $(cat pid)',
         "scontrol": 'if [ "$1" = show ]; then printf "first\\nsecond\\n"; else echo "$@" >> log; fi',
@@ -62,11 +62,13 @@ def test_the_slurm_template_launches_each_machine_and_requeues(tmp_path):
     job = {
         "SLURM_NNODES": "2",
         "SLURM_GPUS_ON_NODE": "4",
+        "SLURM_CPUS_PER_TASK": "48",
         "SLURM_JOB_ID": "7",
         "PATH": f"{tmp_path}:{os.environ['PATH']}",
     }
     subprocess.run(["bash", ROOT / "docs/slurm.sbatch", "--out", "my run"], cwd=tmp_path, env=job, timeout=30)
-    launched, *stopping = (tmp_path / "log").read_text().splitlines()
+    cores, launched, *stopping = (tmp_path / "log").read_text().splitlines()
+    assert cores == "--cpus-per-task=48"
     assert launched.startswith(
         "launch --machine_rank 1 --multi_gpu --num_machines 2 --num_processes 8 --main_process_ip first"
     )

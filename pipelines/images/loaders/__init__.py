@@ -6,15 +6,13 @@ from typing import Literal
 
 import torch
 
-from ....common.workers import Workers
 from ..reader import Reader
-from ..survey import survey
 from ..views import Resolution
-from .base import Crops, Loader, Loading
+from .base import Crops, Loader, Loading, Reserved
 from .native import NativeLoader
 from .resident import ResidentLoader
 
-__all__ = ["Crops", "Loader", "LoaderName", "Loading", "open_loader"]
+__all__ = ["Crops", "Loader", "LoaderName", "Loading", "Reserved", "open_loader"]
 
 LoaderName = Literal["auto", "native", "dali", "ffcv"]
 RESIDENT_HOST_BYTES = 200 * 2**20  # a CPU step dwarfs its decoding, so more memory buys nothing
@@ -53,10 +51,11 @@ def open_loader(
         return NvImageCodecLoader(*arguments), "native, decoding with nvImageCodec: as asked"
 
     if budget := _resident_budget(device, settings):
-        pixel_format = reader.format
-        found = survey(reader.source, Workers(settings.threads), pixel_format.channels, pixel_format.bits)
-        size = found.mean_pixels * len(reader.source) * pixel_format.channels * pixel_format.dtype.itemsize
-    if budget and size <= budget:
-        why = f"the set is about {size / 2**20:,.0f} MiB decoded, so it is decoded once and held on the device"
-        return ResidentLoader(*arguments, size, budget), f"native, resident: {why}"
+        resident = ResidentLoader(*arguments, budget)
+        size = f"the set is about {resident.footprint.total / 2**20:,.0f} MiB decoded"
+        if resident.fits:
+            return resident, f"native, resident: {size}, so it is decoded once and held on the device"
+        native = NativeLoader(*arguments)
+        native.footprint = resident.footprint
+        return native, f"native, threaded: {size}, so each step decodes its own images"
     return NativeLoader(*arguments), "native, threaded: each step decodes its own images"

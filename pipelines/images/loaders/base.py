@@ -1,11 +1,11 @@
 """What the loaders have in common: given the plan, each puts raw crops on the device."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
-from typing import Literal, TypeVar, cast
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -15,24 +15,27 @@ from torch import Tensor
 
 from ....common.buffers import Buffers
 from ....common.settings import Settings, Share
-from ....common.workers import Workers, started_ahead
+from ....common.workers import Workers
 from ..boxes import allowed_reduction
-from ..decode import Jpeg, Picture
-from ..pixels import RGB, Pixels
 from ..plan import StepPlan
 from ..reader import Reader
 from ..views import Resolution
-
-Result = TypeVar("Result")
+from .footprint import Footprint, estimate_footprint
 
 
 class Loading(Settings):
-    threads: PositiveInt | None = None  # default: this process's share of the cores
-    prefetch: PositiveInt = 2  # batches
-    resident: bool | None = None  # hold the decoded set on the device; default: if it fits
-    decoder: Literal["cpu", "nvimagecodec"] = "cpu"  # of the native loader
-    full_scale: bool = False  # never decode a JPEG at reduced scale
+    threads: PositiveInt | None = None
+    """Threads that read, decode and crop. By default, this process's share of the cores."""
+    prefetch: PositiveInt = 2
+    """Batches that are prepared ahead of the step."""
+    resident: bool | None = None
+    """Decode the set once and keep it on the device. By default, if it fits."""
+    decoder: Literal["cpu", "nvimagecodec"] = "cpu"
+    """What decodes JPEGs for the native loader."""
+    full_scale: bool = False
+    """Never decode a JPEG at a reduced scale."""
     max_bad_share: Share = 0.05
+    """The share of unreadable files above which the run stops."""
 
 
 @dataclass(frozen=True)
@@ -43,17 +46,42 @@ class Crops:
     pixels: list[Tensor]  # one per resolution: (views, images, size, size, channels), uint8 or uint16
 
 
+class Reserved(NamedTuple):
+    """Bytes of memory. Where the device is the CPU, all of them count as the host's."""
+
+    device: int
+    host: int
+
+
 class Loader(ABC):
     def __init__(self, reader: Reader, resolutions: list[Resolution], device: torch.device, settings: Loading) -> None:
-        self.reader, self.device, self.settings = reader, device, settings
+        if device.type == "cuda" and device.index is None:  # in another thread, a bare "cuda" means GPU 0
+            device = torch.device("cuda", torch.cuda.current_device())
+        self.reader = reader
+        self.device = device
+        self.settings = settings
         self.set_resolutions(resolutions)
         self.workers = Workers(settings.threads)
+        self.dtype: torch.dtype = getattr(torch, reader.format.dtype.name)
+        self.side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._buffers = Buffers(pinned=device.type == "cuda")
-        self._background = ThreadPoolExecutor(1, thread_name_prefix="viewmill-batches")
-        self.copies = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     @abstractmethod
     def crops(self, plans: Iterable[StepPlan]) -> Iterator[Crops]: ...
+
+    def reserved_bytes(self, batch_size: int) -> Reserved:
+        """An estimate of the most that this loader will hold, for batches of this size on this rank."""
+        batch = sum(map(math.prod, self.crop_shapes(batch_size))) * self.dtype.itemsize
+        device, host = self._reserved(batch_size, batch)
+        return Reserved(0, device + host) if self.device.type == "cpu" else Reserved(device, host)
+
+    @abstractmethod
+    def _reserved(self, batch_size: int, batch_bytes: int) -> Reserved:
+        """The same as if the device were a GPU, given the bytes of one batch's crops."""
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return estimate_footprint(self.reader, self.workers)
 
     def set_resolutions(self, resolutions: list[Resolution]) -> None:
         """Not while crops are being made."""
@@ -68,37 +96,32 @@ class Loader(ABC):
         pixels = [self._buffers.take(shape, self.reader.format.dtype) for shape in self.crop_shapes(len(plan.ids))]
         return Crops(plan, plan.ids.copy(), np.empty((*plan.rules.shape[:2], 4), np.float32), pixels)
 
-    def for_other_decoder(self, plan: StepPlan, trusted: bool) -> tuple[NDArray[np.int64], list[Jpeg | Pixels]]:
-        """The ids that serve, and each picture: still encoded if it is `trusted` to another library, else decoded."""
-        wanted = self.reader.format
-
-        def prepare(picture: Picture) -> Jpeg | Pixels:
-            plain = trusted and wanted == RGB and isinstance(picture, Jpeg) and picture.is_plain
-            return cast(Jpeg, picture) if plain else picture.decode(wanted)[0]
-
-        def prepare_range(first: int, stop: int) -> list[tuple[int, Jpeg | Pixels]]:
-            return [self.reader.use(image, prepare) for image in plan.ids[first:stop].tolist()]
-
-        ids, pictures = zip(*chain(*self.workers.run(prepare_range, len(plan.ids))), strict=True)
-        return np.array(ids), list(pictures)
-
-    def in_background(self, make: Callable[[StepPlan], Result], plans: Iterable[StepPlan]) -> Iterator[Result]:
-        """Run a library that takes a whole batch in a thread of its own, ahead of the steps."""
-        jobs = ([self._background.submit(make, plan)] for plan in plans)
-        for (future,) in started_ahead(jobs, self.settings.prefetch):
-            yield future.result()
+    def blank_pixels_on_device(self, plan: StepPlan) -> list[Tensor]:
+        if self.device.type == "cpu":
+            return self.blank(plan).pixels
+        return [torch.empty(shape, dtype=self.dtype, device=self.device) for shape in self.crop_shapes(len(plan.ids))]
 
     def reduction(self, boxes: NDArray[np.float32]) -> float:
         return 1 if self.settings.full_scale else allowed_reduction(boxes, self.view_sizes)
 
-    def delivered(self, crops: Crops) -> Crops:
-        """Copy on a side stream, so that the transfer overlaps the step that the GPU is still running."""
-        if self.copies is None:
-            return replace(crops, pixels=[pixels.to(self.device) for pixels in crops.pixels])
-        with torch.cuda.stream(self.copies):
-            copied = [pixels.to(self.device, non_blocking=True) for pixels in crops.pixels]
-        compute = torch.cuda.current_stream(self.device)
-        compute.wait_stream(self.copies)
-        for pixels in copied:
-            pixels.record_stream(compute)
-        return replace(crops, pixels=copied)
+    def bind_thread(self) -> None:
+        """For each new thread that touches CUDA, which would otherwise open a context on GPU 0."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
+    def send(self, crops: Crops) -> tuple[Crops, torch.cuda.Event | None]:
+        """Start the copy on the side stream, beside the GPU's current step. The event marks this batch's end."""
+        if self.side_stream is None:
+            return replace(crops, pixels=[each.to(self.device) for each in crops.pixels]), None
+        with torch.cuda.stream(self.side_stream):
+            pixels = [each.to(self.device, non_blocking=True) for each in crops.pixels]
+        return replace(crops, pixels=pixels), self.side_stream.record_event()
+
+    def receive(self, crops: Crops, arrival: torch.cuda.Event | None) -> Crops:
+        """Have the step's stream wait for this batch, and not for later ones on the side stream."""
+        if arrival is not None:
+            compute = torch.cuda.current_stream(self.device)
+            compute.wait_event(arrival)
+            for pixels in crops.pixels:
+                pixels.record_stream(compute)
+        return crops

@@ -1,11 +1,13 @@
 """The DALI loader: one pipeline that decodes each image once and resizes a region of it for each view."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Sequence
 from ctypes import c_void_p
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ....common.errors import import_extra
 from ..boxes import batch_boxes
@@ -13,9 +15,12 @@ from ..decode import Jpeg
 from ..pixels import RGB, Pixels
 from ..plan import StepPlan
 from ..views import Resolution
-from .base import Crops, Loader
+from .base import Crops
+from .library import DecoderFailed, LibraryLoader
 
 dali = import_extra("nvidia.dali", "pip install nvidia-dali-cuda130")
+# DALI raises RuntimeError for everything. These are the words of its allocator, of CUDA and of C++.
+OUT_OF_MEMORY = re.compile("Can't allocate|out of memory|bad_alloc")
 
 
 def define_pipeline(
@@ -29,9 +34,8 @@ def define_pipeline(
             pictures = dali.fn.decoders.image(files, device="mixed" if on_gpu else "cpu", jpeg_fancy_upsampling=True)
         else:
             pictures = dali.fn.external_source(name="pictures", device="gpu" if on_gpu else "cpu", layout="HWC")
-        corners = dali.fn.external_source(
-            name="corners", dtype=dali.types.FLOAT, ndim=3
-        )  # (view, start or end, y or x)
+        # Its axes are (view, start or end, y or x).
+        corners = dali.fn.external_source(name="corners", dtype=dali.types.FLOAT, ndim=3)
         views = [
             dali.fn.resize(
                 pictures,
@@ -54,47 +58,42 @@ def _as_file(picture: Jpeg | Pixels) -> Any:
     return np.frombuffer(b"P6\n%d %d\n255\n" % picture.shape[1::-1] + picture.tobytes(), np.uint8)
 
 
-class DaliLoader(Loader):
+class DaliLoader(LibraryLoader):
+    library = "DALI"
     _pipeline: Any
 
     def set_resolutions(self, resolutions: list[Resolution]) -> None:
         super().set_resolutions(resolutions)
         self._pipeline = None
 
-    def crops(self, plans: Iterable[StepPlan]) -> Iterator[Crops]:
-        return map(self.delivered, self.in_background(self._make, plans))
-
-    def _make(self, plan: StepPlan) -> Crops:
-        try:
-            return self._run(plan, trusted=True)
-        except RuntimeError:
-            # One bad file ruins the pipeline, unnamed. Our own decoder finds it, and a new pipeline takes over.
-            self._pipeline = None
-            return self._run(plan, trusted=False)
-
-    def _run(self, plan: StepPlan, trusted: bool) -> Crops:
-        ids, pictures = self.for_other_decoder(plan, trusted)
+    def decode_and_crop(self, plan: StepPlan, ids: NDArray[np.int64], pictures: list[Jpeg | Pixels]) -> Crops:
         boxes = batch_boxes(plan.rules, np.array([picture.shape[:2] for picture in pictures]))
-        starts = boxes[..., 1::-1]
-        encoded, on_gpu = self.reader.format == RGB, self.device.type == "cuda"
-        if self._pipeline is None or self._pipeline.max_batch_size < len(ids):
-            gpu = (self.device.index or 0) if on_gpu else None
-            self._pipeline = define_pipeline(
-                self.view_sizes.tolist(), encoded, len(ids), self.workers.threads, on_gpu, gpu
-            )
-        inputs = [_as_file(picture) for picture in pictures] if encoded else pictures
-        self._pipeline.feed_input("pictures", inputs)
-        self._pipeline.feed_input("corners", np.stack([starts, starts + boxes[..., :1:-1]], axis=2))
-        outputs = self._pipeline.run()
-
-        with torch.cuda.stream(self.copies):
-            dtype = getattr(torch, self.reader.format.dtype.name)
-            pixels = (
-                [torch.empty(shape, dtype=dtype, device=self.device) for shape in self.crop_shapes(len(ids))]
-                if on_gpu
-                else self.blank(plan).pixels
-            )
-            for output, view in zip(outputs, (view for stack in pixels for view in stack), strict=True):
-                stream = [c_void_p(self.copies.cuda_stream)] if self.copies else []
-                output.copy_to_external(c_void_p(view.data_ptr()), *stream)  # returns once it is copied
+        outputs = self._run(pictures, boxes)
+        pixels = self.blank_pixels_on_device(plan)
+        for output, view in zip(outputs, (view for stack in pixels for view in stack), strict=True):
+            target = c_void_p(view.data_ptr())
+            if self.side_stream is None:
+                output.copy_to_external(target)
+            else:
+                output.copy_to_external(target, c_void_p(self.side_stream.cuda_stream), non_blocking=True)
         return Crops(plan, ids, boxes, pixels)
+
+    def _run(self, pictures: list[Jpeg | Pixels], boxes: NDArray[np.float32]) -> Any:
+        encoded = self.reader.format == RGB
+        if self._pipeline is None or self._pipeline.max_batch_size < len(pictures):
+            on_gpu = self.device.type == "cuda"
+            sizes = self.view_sizes.tolist()
+            gpu = self.device.index if on_gpu else None
+            self._pipeline = define_pipeline(sizes, encoded, len(pictures), self.workers.threads, on_gpu, gpu)
+        inputs = [_as_file(picture) for picture in pictures] if encoded else pictures
+        starts = boxes[..., [1, 0]]
+        ends = starts + boxes[..., [3, 2]]
+        self._pipeline.feed_input("pictures", inputs)
+        self._pipeline.feed_input("corners", np.ascontiguousarray(np.stack([starts, ends], axis=2)))
+        try:
+            return self._pipeline.run()
+        except RuntimeError as error:
+            self._pipeline = None  # any failure ruins it
+            if OUT_OF_MEMORY.search(str(error)):
+                raise torch.OutOfMemoryError(f"DALI ran out of memory: {error}") from error
+            raise DecoderFailed(str(error)) from error

@@ -72,7 +72,7 @@ class _CutViews(Operation):
         def cut_views(records: Any, _: None) -> Crops | Exception:
             running: Any = threading.current_thread()
             try:
-                return running.cut(running.plans.popleft(), records)
+                return running.owner.cut(running.plans.popleft(), records)
             except Exception as error:  # raised here, it would hang the caller
                 return error
 
@@ -82,9 +82,14 @@ class _CutViews(Operation):
 class _Pass(EpochIterator):
     """FFCV's thread, over the images of some steps."""
 
-    def __init__(self, loader: Any, plans: list[StepPlan], cut: Callable[[StepPlan, Any], Crops]) -> None:
-        self.plans, self.cut = deque(plans), cut
+    def __init__(self, loader: Any, plans: list[StepPlan], owner: "FfcvLoader") -> None:
+        self.plans = deque(plans)
+        self.owner = owner
         super().__init__(loader, np.concatenate([plan.ids for plan in plans]))
+
+    def run(self) -> None:
+        self.owner.bind_thread()
+        super().run()
 
     def stop(self) -> None:
         self.close()
@@ -136,12 +141,13 @@ class FfcvLoader(NativeLoader):
         return Beton(path)
 
     def crops(self, plans: Iterable[StepPlan]) -> Iterator[Crops]:
-        remaining, passes = iter(plans), deque[_Pass]()
+        remaining = iter(plans)
+        passes = deque[_Pass]()
 
         def begin_pass() -> None:
             if steps := list(islice(remaining, STEPS_PER_PASS)):
                 self._loader.batch_size = len(steps[0].ids)
-                passes.append(_Pass(self._loader, steps, self._cut))
+                passes.append(_Pass(self._loader, steps, self))
 
         try:
             begin_pass()
@@ -151,13 +157,13 @@ class FfcvLoader(NativeLoader):
                         raise result
                     if len(passes) == 1 and not passes[0].plans:
                         begin_pass()
-                    yield self.delivered(result)
+                    yield self.receive(*self.send(result))
                 passes.popleft()
         finally:
             for unfinished in passes:
                 unfinished.stop()
 
-    def _cut(self, plan: StepPlan, records: Any) -> Crops:
+    def cut(self, plan: StepPlan, records: Any) -> Crops:
         files = []
         for (mode, width, height, _), record in zip(self._beton.entries[plan.ids].tolist(), records, strict=True):
             data = record.tobytes()

@@ -14,13 +14,17 @@ from ..decode import Picture
 from ..pixels import Pixels
 from ..plan import StepPlan
 from ..resize.cpu import resize_views
-from .base import Crops, Loader
+from .base import Crops, Loader, Reserved
 
 
 class NativeLoader(Loader):
     def crops(self, plans: Iterable[StepPlan]) -> Iterator[Crops]:
         for job in started_ahead(map(self.start, plans), self.settings.prefetch):
-            yield self.delivered(finished(job))
+            yield self.receive(*self.send(finished(job)))
+
+    def _reserved(self, batch_size: int, batch_bytes: int) -> Reserved:
+        decoding = self.workers.threads * self.footprint.largest
+        return Reserved(2 * batch_bytes, (self.settings.prefetch + 1) * batch_bytes + decoding)
 
     def start(self, plan: StepPlan, files: Sequence[bytes] | None = None) -> list[Future[Crops]]:
         return self.workers.start(partial(self._fill, self.blank(plan), files), len(plan.ids))
@@ -28,8 +32,10 @@ class NativeLoader(Loader):
     def _fill(self, crops: Crops, files: Sequence[bytes] | None, first: int, stop: int) -> Crops:
         targets = [(each.span, pixels.numpy()) for each, pixels in zip(self.resolutions, crops.pixels, strict=True)]
         for place in range(first, stop):
-            work, data = (partial(self._boxes_and_pixels, crops.plan.rules[place]), files[place] if files else None)
-            crops.ids[place], (boxes, pixels, factor) = self.reader.use(int(crops.plan.ids[place]), work, data)
+            work = partial(self._boxes_and_pixels, crops.plan.rules[place])
+            data = files[place] if files else None
+            served, (boxes, pixels, factor) = self.reader.use(int(crops.plan.ids[place]), work, data)
+            crops.ids[place] = served
             crops.boxes[place] = boxes
             started = time.perf_counter()
             for span, target in targets:

@@ -1,97 +1,86 @@
 """The resident path: a set that fits is decoded once into one flat buffer on the device, and cropped there."""
 
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
-from functools import partial
 from itertools import chain
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from ....common.devices import to_device, uses_triton
-from ..boxes import batch_boxes
+from ....common.progress import say
 from ..decode import Picture
 from ..pixels import Pixels
 from ..plan import StepPlan
 from ..reader import Reader
-from ..resize import cpu, portable
 from ..views import Resolution
-from .base import Crops, Loader, Loading
+from .base import Crops, Loader, Loading, Reserved
+from .native import NativeLoader
+from .store import crop_store
 
 ABSENT = -1
-IMAGES_AT_ONCE = 512
+HEADROOM = 1.25  # the set's size is an estimate
+BYTES_AT_ONCE = 2**20  # that each thread decodes before they are moved to the store
 
 
-class StoreLoader(Loader):
-    def crop_store(self, plan: StepPlan, ids: NDArray[np.int64], store: Tensor, layout: NDArray[np.int64]) -> Crops:
-        """Cut a step's views from pictures that lie in `store`, each at its (offset, height, width)."""
-        boxes = batch_boxes(plan.rules, layout[:, 1:])
-        by_resolution = [np.ascontiguousarray(boxes[:, each.span]) for each in self.resolutions]
-        if uses_triton(self.device):
-            from ..resize import cuda
-
-            where = to_device(layout, self.device)
-            pixels = [store.new_empty(shape) for shape in self.crop_shapes(len(ids))]
-            for own, out in zip(by_resolution, pixels, strict=True):
-                cuda.resize_stored(store, where, to_device(own, self.device), out)
-        elif self.device.type != "cpu":
-            pixels = [store.new_empty(shape) for shape in self.crop_shapes(len(ids))]
-            for own, out in zip(by_resolution, pixels, strict=True):
-                portable.resize_stored(store, layout, own, out)
-        else:
-            pixels = self.blank(plan).pixels
-            for own, out in zip(by_resolution, pixels, strict=True):
-                self.workers.run(partial(cpu.resize_stored, store.numpy(), layout, own, out.numpy()), len(ids))
-        return Crops(plan, ids, boxes, pixels)
-
-
-class ResidentLoader(StoreLoader):
+class ResidentLoader(Loader):
     """The first steps each decode their own images and a growing number of others, so that training starts at once.
 
-    Decoding beside the steps would cost twice as much, in waits for the GIL. What overflows the budget is not kept.
+    Decoding beside the steps would cost twice as much, in waits for the GIL. The store never grows: a set that
+    turns out too large for it is streamed from then on, with the same crops.
     """
 
     def __init__(
-        self,
-        reader: Reader,
-        resolutions: list[Resolution],
-        device: torch.device,
-        settings: Loading,
-        expected_bytes: float,
-        budget: float,
+        self, reader: Reader, resolutions: list[Resolution], device: torch.device, settings: Loading, budget: float
     ) -> None:
         super().__init__(reader, resolutions, device, settings)
-        dtype, count = reader.format.dtype, len(reader.source)
-        self._store = torch.empty(int(expected_bytes / dtype.itemsize), dtype=getattr(torch, dtype.name), device=device)
-        self._next, self._used, self._most = 0, 0, budget / dtype.itemsize
-        self._served, self._layout = np.empty(count, np.int64), np.full((count, 3), ABSENT)
+        self._decoding_bytes = self.workers.threads * (BYTES_AT_ONCE + self.footprint.largest)
+        room = budget - self._decoding_bytes if device.type == "cpu" else budget
+        self.fits = self.footprint.total <= room
+        self._store_bytes = int(min(HEADROOM * self.footprint.total, room))
+        self._store = torch.empty(0)  # made at the first step, so that a run can plan its memory before
+        self._used = 0  # values of the store
+        self._decoded_until = 0  # every image before this one is in the store
+        self._served = np.empty(len(reader.source), np.int64)
+        self._layout = np.full((len(reader.source), 3), ABSENT)
+        self._overflowed = False
+
+    def _reserved(self, batch_size: int, batch_bytes: int) -> Reserved:
+        return Reserved(self._store_bytes + 2 * batch_bytes, self._decoding_bytes)
 
     def crops(self, plans: Iterable[StepPlan]) -> Iterator[Crops]:
-        for plan in plans:
-            self._decode_ahead()
-            absent = np.unique(plan.ids[self._layout[plan.ids, 0] == ABSENT])
-            end = self._add(absent)
-            crops = self.crop_store(plan, self._served[plan.ids], self._store, self._layout[plan.ids])
-            self._keep(absent, end)
-            yield crops
+        remaining = iter(plans)
+        for plan in remaining:
+            ahead = np.arange(self._decoded_until, min(4 * self._decoded_until + 1, len(self._layout)))
+            self._add(np.r_[plan.ids, ahead])
+            self._decoded_until += len(ahead)
+            if self._overflowed:
+                settings = self.settings.model_copy(update={"full_scale": True})
+                streaming = NativeLoader(self.reader, self.resolutions, self.device, settings)
+                yield from streaming.crops(chain([plan], remaining))
+                return
+            yield crop_store(self, plan, self._served[plan.ids], self._store, self._layout[plan.ids])
 
-    def _decode_ahead(self) -> None:
-        start, stop = self._next, min(4 * self._next + 1, len(self._layout))
-        for first in range(start, stop, IMAGES_AT_ONCE):
-            absent = first + np.flatnonzero(self._layout[first : min(first + IMAGES_AT_ONCE, stop), 0] == ABSENT)
-            if not self._keep(absent, self._add(absent)):
-                stop = len(self._layout)
+    def _add(self, images: NDArray[np.int64]) -> None:
+        """Put those of these images in the store that are not there yet."""
+        waiting = deque(np.unique(images[self._layout[images, 0] == ABSENT]).tolist())
+        while waiting and not self._overflowed:
+            self._append(list(chain(*self.workers.run(lambda *_: self._decode_some(waiting), len(waiting)))))
+
+    def _decode_some(self, waiting: deque[int]) -> list[tuple[int, int, Pixels]]:
+        """One thread's turn: each image that it took, the image that served, and the pixels."""
+        decoded = []
+        size = 0
+        while size < BYTES_AT_ONCE:
+            try:
+                image = waiting.popleft()
+            except IndexError:  # the threads have emptied the queue
                 break
-        self._next = stop
-
-    def _keep(self, images: NDArray[np.int64], end: int) -> bool:
-        if fits := end <= self._most:
-            self._used = end
-        else:
-            self._layout[images] = ABSENT
-        return fits
+            served, pixels = self.reader.use(image, self._pixels)
+            decoded.append((image, served, pixels))
+            size += pixels.nbytes
+        return decoded
 
     def _pixels(self, picture: Picture) -> Pixels:
         started = time.perf_counter()
@@ -99,19 +88,22 @@ class ResidentLoader(StoreLoader):
         self.reader.seconds["decode"] += time.perf_counter() - started
         return pixels
 
-    def _add(self, images: NDArray[np.int64]) -> int:
-        """Decode pictures into the room after those that are kept, and give the place where they end."""
-        if not len(images):
-            return self._used
-
-        def decode(first: int, stop: int) -> list[tuple[int, Pixels]]:
-            return [self.reader.use(image, self._pixels) for image in images[first:stop].tolist()]
-
-        served, pictures = zip(*chain(*self.workers.run(decode, len(images))), strict=True)
+    def _append(self, decoded: list[tuple[int, int, Pixels]]) -> None:
+        if not self._used:
+            self._store = torch.empty(self._store_bytes // self.dtype.itemsize, dtype=self.dtype, device=self.device)
+        images, served, pictures = map(list, zip(*decoded, strict=True))
         offsets = self._used + np.cumsum([0, *(picture.size for picture in pictures)])
-        if (end := int(offsets[-1])) > len(self._store):
-            self._store = torch.cat([self._store, self._store.new_empty(end - len(self._store) + end // 8)])
-        self._store[self._used : end] = to_device(np.concatenate(pictures, axis=None), self.device)
+        end = int(offsets[-1])
+        if end > len(self._store):
+            say(f"The decoded set outgrew its {self._store_bytes / 2**20:,.0f} MiB. Each step now decodes its images.")
+            self._overflowed = True
+            self._store = torch.empty(0)
+            return
+        room = self._store[self._used : end]
+        if self.device.type == "cpu":
+            np.concatenate(pictures, axis=None, out=room.numpy())
+        else:
+            room.copy_(torch.from_numpy(np.concatenate(pictures, axis=None)))
+        self._used = end
         self._served[images] = served
         self._layout[images] = np.c_[offsets[:-1], [picture.shape[:2] for picture in pictures]]
-        return end
