@@ -8,6 +8,11 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Settings(BaseModel):
-    """Typed, immutable and strict about keys, so that a misspelling is an error."""
+    """Typed, immutable and strict about keys, so that a misspelling is an error.
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    A string on the line after a field gives its meaning, which `viewmill recipes NAME` prints.
+    """
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )

@@ -2,79 +2,107 @@
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from ..common.errors import UserError
-from ..common.files import PARTIAL_SUFFIX
 from ..common.progress import say
 from ..common.settings import Settings
 from ..common.tensor_files import DamagedFile, read_tensors, write_tensors
-from ..models.encoders.base import saved_steps
+from ..models.encoders.base import checkpoint_path, is_checkpoint, read_newest, saved_steps
 
 
 class Saving(Settings):
     minutes: PositiveFloat = 10.0
-    steps: PositiveInt | None = None  # also at multiples of this step
+    """Minutes between checkpoints."""
+    steps: PositiveInt | None = None
+    """Also save at multiples of this step."""
     keep: PositiveInt = 2
+    """How many of the newest checkpoints stay on the disk."""
 
 
-def read_latest(run: Path) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+class Checkpoint(NamedTuple):
+    tensors: dict[str, Tensor]
+    values: dict[str, Any]  # stored as JSON
+
+    @property
+    def step(self) -> int:
+        return self.values["step"]
+
+
+def read_latest(run: Path) -> Checkpoint | None:
     """The newest checkpoint that is whole."""
     paths = saved_steps(run)
-    for path in reversed(paths):
-        try:
-            return read_tensors(path)
-        except DamagedFile as error:
-            if path == paths[0]:
-                raise
-            say(f"{error} Going back to the checkpoint before it.")
-    return None
+    return read_newest(paths, _read) if paths else None
+
+
+def _read(path: Path) -> Checkpoint:
+    tensors, values = read_tensors(path)
+    if not isinstance(values.get("step"), int) or values["step"] < 0:
+        raise DamagedFile(f"{path} is damaged: it does not say which step it is of.")
+    return Checkpoint(tensors, values)
 
 
 class CheckpointWriter:
-    def __init__(self, run: Path, settings: Saving) -> None:
-        self._run, self._settings = run, settings
+    def __init__(self, run: Path, settings: Saving, saved_step: int = 0) -> None:
+        self._run = run
+        self._settings = settings
+        self._saved_step = saved_step
+        self._saved_at = time.monotonic()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
-        self._last = time.monotonic()
 
     def is_due(self, step: int) -> bool:
         on_count = self._settings.steps is not None and step % self._settings.steps == 0
-        return on_count or time.monotonic() - self._last >= 60 * self._settings.minutes
+        return on_count or time.monotonic() - self._saved_at >= 60 * self._settings.minutes
 
-    def save(self, step: int, tensors: dict[str, Tensor], description: dict[str, Any]) -> None:
+    def save(self, step: int, state: Checkpoint) -> None:
         """Copy the state, and return while it is written."""
-        try:
-            self.wait()
-        except UserError as error:  # space may be freed before the next one, so the run goes on
-            say(f"{error} The last good checkpoint is kept, and training continues.")
-        snapshot = {name: value.detach().to("cpu", non_blocking=True, copy=True) for name, value in tensors.items()}
+        self.wait_or_warn()
+        tensors = {
+            name: value.detach().to("cpu", non_blocking=True, copy=True) for name, value in state.tensors.items()
+        }
         copied = torch.cuda.current_stream().record_event() if torch.cuda.is_initialized() else None
-        self._writing = self._thread.submit(self._write, step, snapshot, description, copied)
-        self._last = time.monotonic()
+        self._writing = self._thread.submit(self._write, step, Checkpoint(tensors, state.values), copied)
+        self._saved_at = time.monotonic()
 
-    def _write(self, step: int, tensors: dict[str, Tensor], description: dict[str, Any], copied: Any) -> None:
+    def save_now(self, step: int, state: Checkpoint) -> None:
+        """Return once this step is on the disk. It is not written twice."""
+        with suppress(UserError):
+            self.wait()
+        if step != self._saved_step:
+            self.save(step, state)
+            self.wait()
+
+    def _write(self, step: int, state: Checkpoint, copied: torch.cuda.Event | None) -> None:
         if copied is not None:
             copied.synchronize()
-        if not all(value.isfinite().all() for value in tensors.values()):
+        if not all(value.isfinite().all() for value in state.tensors.values()):
             raise UserError(f"Step {step} holds non-finite values, and was not saved.")
-        path = self._run / "checkpoints" / f"step-{step:09d}.safetensors"
-        write_tensors(path, tensors, {"step": step, **description})
+        path = checkpoint_path(self._run, step)
+        write_tensors(path, state.tensors, {"step": step, **state.values}, is_checkpoint)
+        self._saved_step = step
         earlier = [each for each in saved_steps(self._run) if each <= path]
-        for stale in (
-            *earlier[: -self._settings.keep],
-            *path.parent.glob(f"*{PARTIAL_SUFFIX}"),
-            *path.parent.glob(".tmp*"),
-        ):
-            stale.unlink()
+        for stale in earlier[: -self._settings.keep]:
+            stale.unlink(missing_ok=True)
 
     def wait(self) -> None:
         """Until the last checkpoint is on the disk. Raises UserError if it could not be written."""
-        writing, self._writing = self._writing, None
+        writing = self._writing
+        self._writing = None
         if writing:
             writing.result()
+
+    def wait_or_warn(self) -> None:
+        try:
+            self.wait()
+        except UserError as error:  # space may be freed before the next one
+            say(f"{error} The last good checkpoint is kept, and the run goes on.")
+
+    def close(self) -> None:
+        self._thread.shutdown()

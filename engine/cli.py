@@ -1,6 +1,7 @@
 """The `viewmill` command."""
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -47,7 +48,13 @@ def main(words: Sequence[str] | None = None) -> None:
         elif rest:
             raise UserError(f"Unknown arguments: {' '.join(rest)}")
         options.run(options)
+        sys.stdout.flush()
     except UserError as error:
+        sys.exit(f"viewmill: {error}")
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+        sys.exit(128 + signal.SIGPIPE)
+    except OSError as error:
         sys.exit(f"viewmill: {error}")
     except KeyboardInterrupt as interrupt:
         sys.exit(128 + getattr(interrupt, "signal", signal.SIGINT))

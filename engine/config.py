@@ -1,106 +1,125 @@
-"""A run's settings, checked. Each section is defined beside the component that it configures."""
+"""A run's settings. Each section is defined beside the component that it configures."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    BaseModel,
     BeforeValidator,
     Field,
     NonNegativeInt,
     PlainSerializer,
     PositiveInt,
+    PrivateAttr,
     SerializeAsAny,
-    ValidationError,
 )
 
-from ..common.errors import UserError
-from ..common.settings import Settings
-from ..methods import Method, MethodConfig, find_method
-from .best import Selecting
+from ..common.settings import Settings, Share
+from ..methods import MethodConfig
 from .checkpoints import Saving
 from .monitors import Monitoring
 from .optimisers import Continuing, Optimising
-from .recipes import merged, nested, read_recipe
-
-Columns = Annotated[
-    tuple[str, ...], BeforeValidator(lambda names: names.split(",") if isinstance(names, str) else names)
-]
 
 
-def _listed(paths: Any) -> Any:
-    return paths if isinstance(paths, list | tuple) else () if paths is None else (paths,)
+def _split_names(names: object) -> object:
+    return names.split(",") if isinstance(names, str) else names
 
 
-def _unlisted(paths: tuple[Path, ...]) -> str | list[str] | None:
-    return [str(path) for path in paths] if len(paths) > 1 else str(paths[0]) if paths else None
+def _as_several(paths: object) -> object:
+    if paths is None:
+        return ()
+    return paths if isinstance(paths, list | tuple) else (paths,)
 
 
-Paths = Annotated[tuple[Path, ...], BeforeValidator(_listed), PlainSerializer(_unlisted)]  # one path, or several
+def _as_one_if_alone(paths: tuple[Path, ...]) -> str | list[str] | None:
+    if len(paths) > 1:
+        return [str(path) for path in paths]
+    return str(paths[0]) if paths else None
+
+
+Columns = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
+Paths = Annotated[tuple[Path, ...], BeforeValidator(_as_several), PlainSerializer(_as_one_if_alone)]
+
+
+class Selecting(Settings):
+    score: str | None = None
+    """With --val, keep the weights at which this score was highest. Null keeps the last weights."""
+    every: PositiveInt | None = None
+    """Steps between scorings. Null means one epoch."""
+    patience: PositiveInt | None = None
+    """Stop after this many scorings in a row without a better score."""
+    earliest: Share = 0.0
+    """The share of the run before which it never stops early, as some scores fall before they rise."""
+
+
+class Request(BaseModel):
+    """Which settings the user chose. The others came from viewmill's recipes, which an upgrade may change."""
+
+    recipes: list[str] = []  # the built-in ones that were named, or that the user's own file builds on
+    keys: list[str] = []  # set by flags, or in the user's own file
+    # Against the run that `out` holds already:
+    changes: list[str] = Field(default=[], exclude=True)  # what the user chose differently
+    kept: list[str] = Field(default=[], exclude=True)  # where the run's settings replace the recipe's
 
 
 class Config(Settings):
     """What every kind of data has in common."""
 
     data: Paths = ()
+    """What to train on: one path, or several."""
     val: Path | None = None
+    """Labelled data to score on."""
     out: Path | None = None
+    """The folder for the run."""
     seed: NonNegativeInt = Field(0, lt=2**63)
+    """Decides the starting weights, the order of the samples and every augmentation."""
     epochs: PositiveInt = 100
-    steps: PositiveInt | None = None  # in place of epochs
-    batch_size: int = Field(256, ge=2)  # over all processes
-    chunks: PositiveInt = 1  # gradient caching: the backbone takes each batch in this many parts
+    """Passes over the data."""
+    steps: PositiveInt | None = None
+    """The run's length in steps, in place of epochs."""
+    batch_size: int = Field(256, ge=2)
+    """Samples in a step, over all processes."""
+    chunks: PositiveInt = 1
+    """Gradient caching: the backbone takes each batch in this many parts, which saves memory."""
     backbone: str = ""
-    weights: str | None = None  # to start from: a public model's name, a run, or a safetensors file
+    """The network to train."""
+    weights: str | None = None
+    """Weights to start from: a public model's name, a run, or a weights file."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
-    compile: bool | None = None  # default: on CUDA, without gradient caching
-    cuda_graphs: bool = False  # replay the compiled backbone, which spares the host its launches
-    threads: PositiveInt | None = None  # of torch; default: this process's share of the cores
+    """The arithmetic of the forward pass. With auto, the hardware decides."""
+    compile: bool | None = None
+    """Use torch.compile on the backbone. Null means on a GPU, unless chunks is above 1."""
+    triton: bool = True
+    """On a GPU, use the fused Triton kernels and compile. With false, only plain torch operations run."""
+    cuda_graphs: bool = False
+    """Replay the compiled backbone as CUDA graphs, which spares the host its kernel launches."""
+    threads: PositiveInt | None = None
+    """Torch's CPU threads. Null means this process's share of the cores."""
     method: SerializeAsAny[MethodConfig]
+    """The self-supervised method, and its own settings."""
     optimiser: Optimising = Optimising()
+    """The optimiser and its learning rate schedule."""
     continuing: Continuing = Continuing()
+    """How a run that starts from weights protects them."""
     best: Selecting = Selecting()
+    """Keeping the best weights, and stopping early."""
     monitor: Monitoring = Monitoring()
+    """Logging and scoring during the run."""
     checkpoint: Saving = Saving()
+    """When checkpoints are saved."""
+
+    _request: Request = PrivateAttr(default_factory=Request)
+
+    @property
+    def request(self) -> Request:
+        return self._request
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.steps or self.epochs * steps_per_epoch
 
 
-def _explain(error: ValidationError, prefix: str) -> UserError:
-    lines = []
-    for fault in error.errors():
-        key = prefix + ".".join(map(str, fault["loc"]))
-        if fault["type"] == "extra_forbidden":
-            lines.append(f"Unknown key {key!r}. `viewmill recipes NAME` shows a recipe's keys.")
-        elif fault["type"] == "missing":
-            lines.append(f"The key {key!r} is missing.")
-        else:
-            lines.append(f"{key} cannot be {fault['input']!r}: {fault['msg']}.")
-    return UserError("\n".join(lines))
+def load_config(*arguments: Any, **keywords: Any) -> tuple[Config, Any]:
+    """Moved to engine/configure.py."""
+    from .configure import load_config
 
-
-def load_config(
-    recipe: str | Path, overrides: Mapping[str, Any] | None = None, method: type[Method] | None = None
-) -> tuple[Config, type[Method]]:
-    """A recipe under `overrides`, whose keys may be dotted. `method` takes the place of the recipe's."""
-    from .tasks import find_task
-
-    settings, given = read_recipe(recipe), nested(overrides or {})
-    if method is not None:
-        settings["method"] = {"name": method.__name__}
-    if "epochs" in given:
-        if given.get("steps"):
-            raise UserError("Give --epochs or --steps, not both.")
-        settings.pop("steps", None)
-    settings = merged(settings, given)
-    if not isinstance(settings.get("method"), dict) or "name" not in settings["method"]:
-        raise UserError("The recipe names no method. Add `method: {name: simclr}`, or `base: simclr-tiny`.")
-    method = method or find_method(str(settings["method"]["name"]))
-    prefix = "method."
-    try:
-        settings["method"] = method.Config(**settings["method"])
-        prefix = ""
-        return find_task(method.domain).Config(**settings), method
-    except ValidationError as error:
-        raise _explain(error, prefix) from error
+    return load_config(*arguments, **keywords)

@@ -1,5 +1,6 @@
 """The Python API. `viewmill.api` re-exports it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +15,10 @@ from ..methods import Method
 from ..models.backbone import Backbone
 from ..models.encoders.images import ImageEncoder
 from ..models.encoders.loading import load_encoder
-from .config import load_config
+from .configure import load_config
 from .loop import Training
+
+Data = str | Path | Sequence[str | Path]  # one path, or several
 
 
 class Embedded(NamedTuple):
@@ -23,20 +26,23 @@ class Embedded(NamedTuple):
     names: list[str]
 
 
-def train(recipe: str | Path, data: str | Path, out: str | Path, **settings: Any) -> Path:
+def train(recipe: str | Path, data: Data, out: str | Path, **settings: Any) -> Path:
     """Train, or resume, and return the run's folder.
 
     `settings` are the recipe's keys, such as `epochs=10` or `optimiser={"lr": 0.01}`. Two of them also take objects:
     `backbone`, a module from images to feature vectors or maps; and `method`, a subclass of `Method`, whose own
     settings then go in `method_settings`.
     """
-    network = settings.pop("backbone") if isinstance(settings.get("backbone"), nn.Module) else None
-    method: type[Method] | None = settings.pop("method") if isinstance(settings.get("method"), type) else None
-    if method is not None:
-        settings["method"] = settings.pop("method_settings", {})
-    if network is not None:
+    network = None
+    if isinstance(settings.get("backbone"), nn.Module):
+        network = settings["backbone"]
         settings["backbone"] = type(network).__name__
-    Training(*load_config(recipe, {**settings, "data": data, "out": out}, method), network).run()
+    method: type[Method] | None = None
+    if isinstance(settings.get("method"), type):
+        method = settings["method"]
+        settings["method"] = settings.pop("method_settings", {})
+    config, method_class = load_config(recipe, {**settings, "data": data, "out": out}, method)
+    Training(config, method_class, network).run()
     return Path(out).expanduser()
 
 

@@ -1,7 +1,9 @@
 """Recipes: YAML files that build on one another, and the settings laid over them."""
 
 import difflib
+import os
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,15 @@ import yaml
 
 from ..common.errors import UserError
 
-BUILT_IN = Path(str(resources.files("viewmill.recipes")))
+BUILT_IN = Path(str(resources.files("viewmill.recipes"))).resolve()
+MOST_VALUES = 10_000  # YAML's aliases let a few lines stand for billions
+
+
+@dataclass
+class Recipe:
+    settings: dict[str, Any] = field(default_factory=dict)
+    own_settings: dict[str, Any] = field(default_factory=dict)  # the part that the user's files give
+    built_in: list[str] = field(default_factory=list)  # the names of ours that it is, or builds on
 
 
 def recipe_names() -> list[str]:
@@ -30,7 +40,7 @@ def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
     """{"a.b": 1} as {"a": {"b": 1}}."""
     result: dict[str, Any] = {}
     for dotted, value in settings.items():
-        first, *rest = dotted.split(".")
+        first, *rest = str(dotted).split(".")
         for key in reversed(rest):
             value = {key: value}
         result = merged(result, {first: value})
@@ -41,13 +51,31 @@ def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The reverse of `nested`."""
     result: dict[str, Any] = {}
     for key, value in settings.items():
-        result |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+        if isinstance(value, Mapping):
+            result |= flattened(value, f"{prefix}{key}.")
+        else:
+            result[f"{prefix}{key}"] = value
     return result
 
 
+def parse_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        value = yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
+        # PyYAML lets the others through, for a date such as 2020-13-45 or a tag such as `!!bool maybe`.
+        raise UserError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from error
+    values = [value]
+    for each in values:
+        if isinstance(each, dict | list):
+            values += each.values() if isinstance(each, dict) else each
+        if len(values) > MOST_VALUES:
+            raise UserError(f"{origin} contains itself, or more than {MOST_VALUES:,} values.")
+    return value
+
+
 def _locate(recipe: str, beside: Path) -> Path:
-    for path in (beside / Path(recipe).expanduser(), BUILT_IN / f"{recipe}.yaml"):
-        if path.is_file():
+    for path in (beside / os.path.expanduser(recipe), BUILT_IN / f"{recipe}.yaml"):  # noqa: PTH111
+        if os.path.isfile(path):  # noqa: PTH113 (pathlib raises on an unknown ~user, and on a name too long)
             return path.resolve()
     if recipe.lower().endswith((".yaml", ".yml")):
         raise UserError(f"The recipe file {recipe} does not exist.")
@@ -56,19 +84,27 @@ def _locate(recipe: str, beside: Path) -> Path:
     raise UserError(f"Unknown recipe {recipe!r}.{hint} `viewmill recipes` lists them.")
 
 
-def read_recipe(recipe: str | Path, beside: Path = Path(), above: tuple[Path, ...] = ()) -> dict[str, Any]:
+def read_recipe(name: str | Path, beside: Path = Path(), above: tuple[Path, ...] = ()) -> Recipe:
     """A built-in recipe or a file, laid over those that its `base` names."""
-    path = _locate(str(recipe), beside)
+    path = _locate(str(name), beside)
     if path in above:
         raise UserError(f"The recipe {path} is its own base.")
     try:
-        settings = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(settings, dict):
+        lines = parse_yaml(path.read_bytes(), str(path))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    if not isinstance(lines, dict):
         raise UserError(f"{path} must hold `key: value` lines.")
-    bases = settings.pop("base", [])
-    result: dict[str, Any] = {}
-    for base in bases if isinstance(bases, list) else [bases]:
-        result = merged(result, read_recipe(base, path.parent, (*above, path)))
-    return merged(result, nested({str(key): value for key, value in settings.items()}))
+    bases = lines.pop("base", [])
+    recipe = Recipe()
+    for base_name in bases if isinstance(bases, list) else [bases]:
+        base = read_recipe(base_name, path.parent, (*above, path))
+        recipe.settings = merged(recipe.settings, base.settings)
+        recipe.own_settings = merged(recipe.own_settings, base.own_settings)
+        recipe.built_in += base.built_in
+    recipe.settings = merged(recipe.settings, nested(lines))
+    if path.is_relative_to(BUILT_IN):
+        recipe.built_in = [path.stem]
+    else:
+        recipe.own_settings = merged(recipe.own_settings, nested(lines))
+    return recipe

@@ -1,96 +1,123 @@
-"""A run's folder: who may write to it, whether it can be resumed, and its logs."""
+"""Writing to a run's folder: the lock, the record and the logs."""
 
 import fcntl
 import json
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import yaml
 
 from ..common.errors import UserError
-from ..common.files import write_text
+from ..common.files import WORK_PREFIX, refuse_existing, write_text
+from ..common.ownership import RECORD_FILE, RUN_FILES, is_run_file, is_run_folder
 from ..common.progress import say
-from ..models.encoders.base import WEIGHTS_FILE, saved_steps
-from .recipes import flattened
+from ..common.tensor_files import is_own_tensor_file
+from ..evaluation.intervals import is_detail
+from ..models.encoders.base import WEIGHTS_FILE
+from .run_record import METRICS_FILE, read_metrics
+from .run_record import read_evaluations as read_evaluations
+from .run_record import record_evaluation as record_evaluation
 
-# Settings that leave the plan and the optimisation alone, so that they may change when a run resumes.
-FREE_SETTINGS = (
-    *("data", "val", "labels", "out", "threads", "compile", "cuda_graphs", "precision", "chunks"),
-    *("loader", "loading", "augment", "monitor", "checkpoint"),
-)
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+BEST_FILE = "best.safetensors"
+BAD_FILES = "bad-files.txt"
+OUTPUTS = (BAD_FILES, "clusters.csv", "pictures.png")  # written after the last step
 LOCK_WAIT_SECONDS = 5  # for the processes of a killed launch to save and go
 
 
 class RunFolder:
-    """Used by the first rank alone."""
+    """Only rank 0 writes. A folder becomes a run's only if it holds none of the names in RUN_FILES."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._held = path, ExitStack()
+        self.path = path
+        self.scratch = path / f"{WORK_PREFIX}scratch"  # for the loader, until the run is finished
         self.record: dict[str, Any] = {}
+        self._first_step = 1
+        self._open_files = ExitStack()
+        self._refuse_foreign_files()
+
+    def _refuse_foreign_files(self) -> None:
+        if is_run_folder(self.path):
+            for name in (WEIGHTS_FILE, BEST_FILE):
+                if os.path.lexists(self.path / name):
+                    refuse_existing(self.path / name, unless=is_own_tensor_file)
+            return
+        for name in RUN_FILES:
+            if os.path.lexists(self.path / name):
+                raise UserError(
+                    f"{self.path} is not a run of viewmill's, or its {RECORD_FILE} is damaged. "
+                    f"It holds {name}, which would be lost. Choose another --out."
+                )
 
     def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):
+            self._open_files.close()
+
+    def lock(self) -> None:
+        """Until the `with` block ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = self._held.enter_context((self.path / ".lock").open("a"))
+            lock = self._open_files.enter_context((self.path / ".lock").open("a"))
         except OSError as error:
             raise UserError(f"Cannot use {self.path} as a run folder: {error.strerror}.") from error
         deadline = time.monotonic() + LOCK_WAIT_SECONDS
         while time.monotonic() < deadline:
             with suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return self
+                return
             time.sleep(0.1)
-        self._held.close()
         raise UserError(f"{self.path} is in use by another run.")
 
-    def __exit__(self, *_: object) -> None:
-        with suppress(OSError):
-            self._held.close()
-
-    @property
-    def is_finished(self) -> bool:
-        return (self.path / WEIGHTS_FILE).exists()
-
-    def admit(self, settings: dict[str, Any], data: dict[str, Any]) -> None:
-        """Refuse to mix this run with what the folder holds, unless it is the same run."""
-        record = self.path / "run.json"
-        if not record.exists():
-            taken = [
-                name
-                for name in ("config.yaml", "metrics.jsonl", "checkpoints", WEIGHTS_FILE)
-                if (self.path / name).exists()
-            ]
-            if taken:
-                raise UserError(
-                    f"{self.path} is not a run, but holds {taken[0]}, which would be lost. Choose another --out."
-                )
-        elif self.is_finished or saved_steps(self.path):
-            self.record = json.loads(record.read_text())
-            if changes := _differences(self.record, settings, data):
-                state = "a finished run, which is never overwritten" if self.is_finished else "a run that cannot resume"
-                raise UserError(f"{self.path} holds {state}. Choose another --out. What differs: {'; '.join(changes)}.")
-
     def begin(self, step: int, record: dict[str, Any]) -> None:
-        """Write down the run, and drop the logs of steps that are about to be repeated."""
-        self.update(record)
-        write_text(
-            self.path / "config.yaml", yaml.safe_dump(self.record["settings"], sort_keys=False, allow_unicode=True)
-        )
+        """Write down the run, and drop what is left of steps that are about to be repeated."""
+        self._first_step = step + 1
+        self.update(record | {"finished": False})
+        settings = yaml.safe_dump(self.record["settings"], sort_keys=False, allow_unicode=True)
+        write_text(self.path / "config.yaml", settings, is_run_file)
         self._rewrite_metrics([row for row in read_metrics(self.path) if row["step"] <= step])
-        from torch.utils.tensorboard import SummaryWriter
+        for unfinished in self.path.glob(f"checkpoints/{WORK_PREFIX}*"):
+            shutil.rmtree(unfinished, ignore_errors=True)
+        if step == 0:
+            self._remove_best()
 
-        self.board = self._held.enter_context(SummaryWriter(str(self.path), purge_step=step + 1))
+    def finish(self) -> None:
+        self.update({"finished": True})
+        self._remove_best()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _remove_best(self) -> None:
+        if is_own_tensor_file(self.path / BEST_FILE):
+            (self.path / BEST_FILE).unlink()
+
+    def remove_outputs(self) -> None:
+        """Those of an earlier try at finishing."""
+        for name in OUTPUTS:
+            refuse_existing(self.path / name, unless=is_run_file)
+            (self.path / name).unlink(missing_ok=True)
+
+    @cached_property
+    def board(self) -> "SummaryWriter":
+        from torch.utils.tensorboard import SummaryWriter  # slow to import
+
+        return self._open_files.enter_context(SummaryWriter(str(self.path), purge_step=self._first_step))
 
     def update(self, record: dict[str, Any]) -> None:
         self.record |= record
-        write_text(self.path / "run.json", json.dumps(self.record, indent=1))
+        write_text(self.path / RECORD_FILE, json.dumps(self.record, indent=1), is_run_file)
 
     def log(self, step: int, values: dict[str, Any]) -> None:
-        with self._logging(step, values), (self.path / "metrics.jsonl").open("a") as file:
+        with self._logging(step, values), (self.path / METRICS_FILE).open("a") as file:
             file.write(json.dumps({"step": step, **values}) + "\n")
 
     def add_scores(self, step: int, scores: dict[str, float]) -> None:
@@ -99,7 +126,7 @@ class RunFolder:
             self._rewrite_metrics([row | scores if row["step"] == step else row for row in read_metrics(self.path)])
 
     def _rewrite_metrics(self, rows: list[dict[str, Any]]) -> None:
-        write_text(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+        write_text(self.path / METRICS_FILE, "".join(json.dumps(row) + "\n" for row in rows), is_run_file)
 
     @contextmanager
     def _logging(self, step: int, values: dict[str, Any]) -> Iterator[None]:
@@ -107,44 +134,7 @@ class RunFolder:
         try:
             yield
             for name, value in values.items():
-                if isinstance(value, int | float):
+                if isinstance(value, int | float) and not is_detail(name, values):
                     self.board.add_scalar(name, value, step)
         except (OSError, UserError) as error:
             say(f"Cannot log step {step}: {error}")
-
-
-def read_metrics(run: Path) -> list[dict[str, Any]]:
-    rows = []
-    with suppress(FileNotFoundError):
-        for line in (run / "metrics.jsonl").read_text().splitlines():
-            with suppress(json.JSONDecodeError):  # a line cut short by a kill or a full disk
-                rows.append(json.loads(line))
-    return rows
-
-
-def read_evaluations(run: Path) -> dict[str, Any]:
-    return {path.stem: json.loads(path.read_text()) for path in sorted(run.glob("evaluations/*.json"))}
-
-
-def record_evaluation(run: Path, kind: str, result: dict[str, Any]) -> None:
-    """Keep a protocol's latest result for the report, if `run` is a run's folder that can be written to."""
-    if (run / "run.json").is_file() and os.access(run, os.W_OK):
-        write_text(run / "evaluations" / f"{kind}.json", json.dumps(result))
-
-
-def _differences(record: dict[str, Any], settings: dict[str, Any], data: dict[str, Any]) -> list[str]:
-    before, now = flattened(record["settings"]), flattened(settings)
-    # A key that a later version added is not a change, but a view or a step that the user added is.
-    keys = [
-        key
-        for key in before | now
-        if key.split(".")[0] not in FREE_SETTINGS and (key in before or key.startswith("views."))
-    ]
-    changes = [
-        f"{key} was {before.get(key)!r}, now {now.get(key)!r}" for key in keys if before.get(key) != now.get(key)
-    ]
-    if record["data"]["samples"] != data["samples"]:
-        changes.insert(0, f"the data had {record['data']['samples']:,} samples, now {data['samples']:,}")
-    elif record["data"] != data:
-        changes.insert(0, "the data has as many samples, but other names, labels or contents")
-    return changes[:8]

@@ -1,9 +1,13 @@
 """How fast a run goes, and which stage limits it."""
 
 import time
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+from ..common.timing import StageTimer
+
+Batch = TypeVar("Batch")
 
 STARVED = 0.25  # the share of time spent waiting above which the data is the limit
 REMEDIES = {
@@ -17,16 +21,23 @@ REMEDIES = {
 
 
 class Throughput:
-    def __init__(self, stage_seconds: dict[str, float], batch_size: int) -> None:
-        self._stages, self._batch_size = stage_seconds, batch_size
-        self.totals: Any = Counter()  # wall time by stage; a wait is split among the stages behind it
+    """Turns the thread time of the pipeline's stages into the run's wall time by stage."""
+
+    def __init__(self, stages: Mapping[str, float], batch_size: int) -> None:
+        self._stages = stages
+        self._batch_size = batch_size
+        self._wall_time = StageTimer()
+        self.evaluation_seconds = 0.0
         self.restart()
 
     def restart(self) -> None:
-        self._started, self._waited, self._steps = time.perf_counter(), 0.0, 0
+        self._started = time.perf_counter()
+        self._waited = 0.0
+        self._steps = 0
         self._stages_before = dict(self._stages)
 
-    def timed(self, batches: Iterable[Any]) -> Iterator[Any]:
+    def timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        self.restart()
         asked = time.perf_counter()
         for batch in batches:
             self._waited += time.perf_counter() - asked
@@ -34,7 +45,15 @@ class Throughput:
             yield batch
             asked = time.perf_counter()
 
-    def read(self) -> dict[str, Any]:
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Time that is not counted against the training speed."""
+        started = time.perf_counter()
+        yield
+        self.evaluation_seconds += time.perf_counter() - started
+        self.restart()
+
+    def read(self) -> dict[str, float | str]:
         """Since the last restart."""
         elapsed = time.perf_counter() - self._started
         stages = {name: seconds - self._stages_before.get(name, 0) for name, seconds in dict(self._stages).items()}
@@ -42,15 +61,24 @@ class Throughput:
         shares = {"model": elapsed - self._waited, "augment": min(stages.pop("augment", 0), self._waited)}
         for stage, seconds in stages.items():
             shares[stage] = (self._waited - shares["augment"]) * seconds / (sum(stages.values()) or 1)
-        self.totals.update(shares)
+        self.add(shares)
         return {
             "samples_per_second": self._steps * self._batch_size / elapsed,
             "data_wait": self._waited / elapsed,
             "limit": limiting_stage(shares),
         }
 
+    def add(self, wall_time: Mapping[str, float]) -> None:
+        for stage, seconds in wall_time.items():
+            if stage in REMEDIES:
+                self._wall_time.add(stage, seconds)
 
-def limiting_stage(seconds: dict[str, float]) -> str:
-    if seconds.get("model", 0) >= (1 - STARVED) * sum(seconds.values()):
+    def totals(self) -> dict[str, float]:
+        return self._wall_time.totals()
+
+
+def limiting_stage(seconds: Mapping[str, float]) -> str:
+    waits = {stage: waited for stage, waited in seconds.items() if stage != "model"}
+    if not waits or sum(waits.values()) <= STARVED * sum(seconds.values()):
         return "model"
-    return max((stage for stage in seconds if stage != "model"), key=lambda stage: seconds[stage])
+    return max(waits, key=waits.__getitem__)

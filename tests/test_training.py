@@ -31,7 +31,7 @@ from support import (
 )
 from viewmill import api
 from viewmill.common import tensor_files
-from viewmill.engine.config import load_config
+from viewmill.engine.configure import load_config
 from viewmill.engine.optimisers import learning_rate
 from viewmill.engine.step import Stepper
 from viewmill.methods import Setup
@@ -44,7 +44,8 @@ from viewmill.pipelines.images.sources.folder import Files
 
 
 def train_words(data, out, *more):
-    return "train", "--recipe", "simclr-tiny", "--data", data, "--out", out, "--batch-size", 16, *more
+    data = () if "--data" in more else ("--data", data)
+    return "train", "--recipe", "simclr-tiny", *data, "--out", out, "--batch-size", 16, *more
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
 
 
 def add_encoder(parser: argparse.ArgumentParser, images: bool = True) -> None:
-    parser.add_argument("encoder", metavar="RUN", help="a run, a safetensors file, or a public model's name")
+    parser.add_argument("encoder", metavar="RUN", help="a run, a weights file, or a public model's name")
     if images:
         parser.add_argument("--backbone", default="", metavar="NAME", help="for weights that viewmill did not write")
         parser.add_argument("--size", type=positive, metavar="PIXELS", help="of the images (default: as in training)")
@@ -55,10 +55,11 @@ def share(text: str) -> float:
 
 
 def parse_settings(words: list[str]) -> dict[str, Any]:
-    """`--a.b-c VALUE` and `--a.b-c=VALUE` as {"a.b_c": value}, with values read as YAML."""
-    import yaml
+    """`--a.b-c VALUE` and `--a.b-c=VALUE` as {"a.b_c": value}, with values read as YAML. --data may repeat."""
+    from ..recipes import parse_yaml
 
-    settings, remaining = {}, iter(words)
+    settings: dict[str, Any] = {}
+    remaining = iter(words)
     for word in remaining:
         if not word.startswith("--"):
             raise UserError(f"Expected a --key, but found {word!r}.")
@@ -67,10 +68,12 @@ def parse_settings(words: list[str]) -> dict[str, Any]:
         if text.startswith("--"):
             raise UserError(f"--{key} needs a value.")
         key = key.replace("-", "_")
-        try:
-            settings[key] = text if key in TEXT_SETTINGS else yaml.safe_load(text)
-        except yaml.YAMLError as error:
-            raise UserError(f"The value of --{key}, {text!r}, cannot be read.") from error
+        if key == "data":
+            settings.setdefault(key, []).append(text)
+        elif key in TEXT_SETTINGS:
+            settings[key] = text
+        else:
+            settings[key] = parse_yaml(text, f"The value of --{key}, {text!r},")
     return settings
 
 
@@ -80,15 +83,24 @@ def show(result: dict[str, Any], as_json: bool) -> None:
 
 
 def _lines(result: dict[str, Any], indent: str) -> list[str]:
-    def text(value: Any) -> str:
-        if isinstance(value, list | tuple):
-            return ", ".join(map(text, value))
-        return f"{value:.4g}" if isinstance(value, float) else str(value) if str(value).isprintable() else repr(value)
+    from ...evaluation.intervals import readable
 
+    result = {str(key): value for key, value in result.items()}
     lines = []
-    for key, value in result.items():
+    for key, usual in readable(result).items():
+        value = result[key]
+        name = indent + _text(key)
         if isinstance(value, dict):
-            lines += [f"{indent}{text(key)}:{'' if value else ' none'}", *_lines(value, indent + "  ")]
+            lines.append(f"{name}:" if value else f"{name}: none")
+            lines += _lines(value, indent + "  ")
         else:
-            lines.append(f"{indent}{text(key)}: {text(value)}")
+            lines.append(f"{name}: {_text(value if isinstance(value, list | tuple) else usual)}")
     return lines
+
+
+def _text(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_text, value))
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return str(value) if str(value).isprintable() else repr(value)

@@ -1,4 +1,4 @@
-"""List the recipes, or show every key of one."""
+"""List the recipes, or show every key of one, with its meaning."""
 
 import argparse
 
@@ -8,14 +8,13 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    import yaml
-
     from ..recipes import recipe_names
 
     if options.name is None:
         print("\n".join(recipe_names()))
     else:
-        from ..config import load_config
+        from ..configure import load_config
+        from ..explain import annotated_yaml
 
         config, _ = load_config(options.name)
-        print(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, default_flow_style=None), end="")
+        print(annotated_yaml(config))

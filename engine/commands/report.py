@@ -12,9 +12,11 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from ...common.files import write_text
+    from ...common.files import refuse_existing
+    from ...common.ownership import is_own_page, save_page
     from ..reporting import report_page
 
     out = options.out or options.folder / "report.html"
-    write_text(out, report_page(options.folder, options.data, options.val))
+    refuse_existing(out, unless=is_own_page)
+    save_page(report_page(options.folder, options.data, options.val), out)
     print(out)

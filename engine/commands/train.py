@@ -6,33 +6,34 @@ import os
 from .options import add_recipe, parse_settings
 
 COMMON_SETTINGS = {
-    "data": ("PATH", "a folder, a list of files, or a pack"),
     "out": ("RUN", "the folder for the run"),
     "val": ("PATH", "labelled data to score on"),
-    "epochs": ("N", None),
-    "steps": ("N", "in place of --epochs"),
+    "epochs": ("N", "passes over the data; or give --steps"),
     "batch_size": ("N", "over all processes; the learning rate follows it"),
+    "lr": ("X", "the peak learning rate at a batch of 256"),
+    "image_size": ("PIXELS", "of the largest view; the other views keep their proportion"),
     "backbone": ("NAME", "small, resnet18-cifar, a torchvision ResNet or a timm model"),
-    "weights": ("NAME|PATH", "start from a public model, a run or a safetensors file"),
-    "seed": ("N", None),
-    "loader": ("NAME", "auto, native, dali or ffcv"),
+    "weights": ("NAME|PATH", "start from a public model, a run or a weights file"),
 }
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser)
+    parser.add_argument("--data", action="append", metavar="PATH", help="a folder, a list or a pack; may be repeated")
     for key, (value, meaning) in COMMON_SETTINGS.items():
         parser.add_argument(f"--{key.replace('_', '-')}", metavar=value, help=meaning)
 
 
 def run(options: argparse.Namespace) -> None:
     parent = os.getppid()  # before the slow imports, during which a launcher may die
-    given = {key: value for key in COMMON_SETTINGS if (value := getattr(options, key)) is not None}
-    settings = parse_settings(options.settings) | given
+    settings = parse_settings(options.settings)
+    for key in ("data", *COMMON_SETTINGS):
+        if getattr(options, key) is not None:
+            settings[key] = getattr(options, key)
 
     import torch.distributed as dist
 
-    from ..config import load_config
+    from ..configure import load_config
     from ..launch import end_with_parent, was_launched
     from ..loop import Training
 

@@ -8,15 +8,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from ...common.timing import StageTimer
 from ...methods import Method
 from ...models.backbone import Backbone
 from ...models.encoders.base import Encoder
 from ...pipelines.order import Order
-from .. import config
+from ..config import Config as BaseConfig
 
 
 class Task(ABC):
-    Config: ClassVar[type[config.Config]]
+    Config: ClassVar[type[BaseConfig]]
     unit: ClassVar[str]  # what the progress line counts
 
     samples: int
@@ -27,18 +28,34 @@ class Task(ABC):
 
     def __init__(self, settings: Any, device: torch.device, dtype: torch.dtype, network: nn.Module | None) -> None:
         """Check the data and build the backbone. Slow preparation belongs in `open_loader`."""
-        self.config, self.device, self.dtype = settings, device, dtype
-        self.stage_seconds: dict[str, float] = {}
+        self.config = settings
+        self.device = device
+        self.dtype = dtype
+        self.stage_seconds: dict[str, float] = StageTimer()
 
     @property
     def backbone(self) -> Backbone:
         return self.encoder.backbone
+
+    @property
+    def backbone_name(self) -> str:
+        """Weights bring their own network, whatever the recipe says."""
+        architecture = self.encoder.description().get("architecture") if self.config.weights else None
+        return architecture["name"] if architecture else self.config.backbone
+
+    @property
+    def has_validation_set(self) -> bool:
+        return self.config.val is not None
 
     @abstractmethod
     def describe(self) -> str: ...
 
     @abstractmethod
     def fingerprint(self) -> str: ...
+
+    def describe_change(self, stored: str) -> str:
+        """How the data differs from that whose fingerprint was `stored`."""
+        return "other names, labels or contents"
 
     @abstractmethod
     def open_loader(self, scratch: Path) -> str:

@@ -1,0 +1,109 @@
+"""From a recipe and flags to a run's checked settings."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from ..common.errors import UserError
+from ..methods import Method, find_method
+from .config import Config
+from .explain import explain
+from .recipes import flattened, merged, nested, read_recipe
+from .resuming import FREE_SETTINGS, compare, other_recipe
+from .run_record import RunRecord, earlier_run
+from .tasks import find_task
+
+SMALLEST_VIEW = 2
+
+
+def load_config(
+    recipe: str | Path, overrides: Mapping[str, Any] | None = None, method: type[Method] | None = None
+) -> tuple[Config, type[Method]]:
+    """A recipe under `overrides`, whose keys may be dotted. `method` takes the place of the recipe's.
+
+    If `out` holds a run already, that run's settings take the place of all that the user has not chosen.
+    """
+    found = read_recipe(recipe)
+    settings = found.settings
+    chosen = found.own_settings
+    if method is not None:
+        settings["method"] = {"name": method.__name__}
+        chosen["method"] = {"name": method.__name__}
+    flags = _expand_shorthands(nested(overrides or {}), settings, method)
+    config, method_class = _validate(merged(settings, flags), method)
+    config.request.recipes = found.built_in
+    config.request.keys = list(flattened(merged(chosen, flags)))
+
+    earlier = earlier_run(config.out)
+    return (_resumed(config, method_class, earlier) if earlier else config), method_class
+
+
+def _expand_shorthands(flags: dict[str, Any], recipe: dict[str, Any], method: type[Method] | None) -> dict[str, Any]:
+    """`lr`, `image_size` and `epochs` as the keys that they set."""
+    if "epochs" in flags:
+        if flags.get("steps"):
+            raise UserError("Give --epochs or --steps, not both.")
+        flags["steps"] = None
+    if "lr" in flags:
+        if "optimiser.lr" in flattened(flags):
+            raise UserError("Give --lr or --optimiser.lr, not both.")
+        rate = flags.pop("lr")
+        flags = merged({"optimiser": {"lr": rate}}, flags)
+    if "image_size" in flags:
+        size = flags.pop("image_size")
+        config, method_class = _validate(merged(recipe, flags), method)
+        if method_class.domain != "images":
+            raise UserError("--image-size is for recipes that train on images.")
+        flags = merged({"views": _scaled_views(config.model_dump()["views"], size)}, flags)
+    return flags
+
+
+def _scaled_views(views: dict[str, dict[str, Any]], image_size: object) -> dict[str, Any]:
+    """The largest view gets this size. The other views, and the blur, keep their proportion to it."""
+    try:
+        size = TypeAdapter(int).validate_python(image_size)
+    except ValidationError as error:
+        raise UserError(f"--image-size cannot be {image_size!r}: it is a number of pixels.") from error
+    if size < SMALLEST_VIEW:
+        raise UserError(f"--image-size cannot be {size}: the least is {SMALLEST_VIEW}.")
+    scale = size / max(view["size"] for view in views.values())
+    return {
+        name: {
+            "size": max(round(scale * view["size"]), SMALLEST_VIEW),
+            "blur": {"sigma": [scale * sigma for sigma in view["blur"]["sigma"]]},
+        }
+        for name, view in views.items()
+    }
+
+
+def _validate(settings: dict[str, Any], method: type[Method] | None) -> tuple[Config, type[Method]]:
+    if not isinstance(settings.get("method"), dict) or "name" not in settings["method"]:
+        raise UserError("The recipe names no method. Add `method: {name: simclr}`, or `base: simclr-tiny`.")
+    method = method or find_method(str(settings["method"]["name"]))
+    config_class = find_task(method.domain).Config
+    section = "method."
+    try:
+        method_config = method.Config.model_validate(settings["method"])
+        section = ""
+        return config_class.model_validate(settings | {"method": method_config}), method
+    except ValidationError as error:
+        raise explain(error, section, config_class, method.Config, settings) from error
+
+
+def _resumed(asked: Config, method: type[Method], earlier: RunRecord) -> Config:
+    """The earlier run's settings. Where the user now asks for others, `request.changes` says so."""
+    now = asked.model_dump(mode="json")
+    asked.request.changes = other_recipe(earlier, now, asked.request)
+    if asked.request.changes:
+        return asked
+    free = {key: value for key, value in now.items() if key in FREE_SETTINGS}
+    try:
+        # A key that is newer than the run gets its default here.
+        config, _ = _validate(earlier.settings | free, method)
+    except UserError as error:
+        raise UserError(f"The settings stored in {asked.out} cannot be used. {error}") from error
+    chosen = [*asked.request.keys, *(earlier.request.keys if earlier.request else ())]
+    config.request.changes, config.request.kept = compare(config.model_dump(mode="json"), now, chosen)
+    return config

@@ -1,0 +1,1 @@
+"""All that a run does besides stepping: one hook a file. `base.Hook` is the interface."""
