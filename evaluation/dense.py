@@ -1,6 +1,6 @@
 """Whole pictures, for the protocols that predict masks and boxes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +12,16 @@ from ..common.errors import UserError
 from ..models.encoders.images import ImageEncoder
 from ..pipelines.images.decode import open_picture
 from ..pipelines.images.pixels import BadImage
+from ..pipelines.images.sources.folder import Files
 from .features import fit_statistics
 
 STATISTICS_PICTURES, STATISTICS_SIDE, STATISTICS_BATCH = 64, 256, 8
+
+
+def fit_value_range(encoder: ImageEncoder, paths: Sequence[Path]) -> None:
+    """Settle one scale for these training pictures and for those that are scored after them."""
+    pictures = Files(paths[0].parent, Path(), [str(path) for path in paths], [None] * len(paths))
+    encoder.preprocessing = encoder.preprocessing.for_data(pictures)
 
 
 def read_picture(path: Path, encoder: ImageEncoder, device: torch.device) -> Tensor:
@@ -29,9 +36,9 @@ def read_picture(path: Path, encoder: ImageEncoder, device: torch.device) -> Ten
 
 def normalised(picture: Tensor, encoder: ImageEncoder, size: Iterable[int]) -> Tensor:
     """(1, channels, *size)."""
-    mean, std = (
-        picture.new_tensor(values)[:, None, None] for values in vars(encoder.preprocessing.statistics).values()
-    )
+    statistics = encoder.preprocessing.statistics
+    mean = picture.new_tensor(statistics.mean)[:, None, None]
+    std = picture.new_tensor(statistics.std)[:, None, None]
     return (F.interpolate(picture[None], tuple(size), mode="bilinear", antialias=True) - mean) / std
 
 

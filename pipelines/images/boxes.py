@@ -1,9 +1,9 @@
 """Crop boxes. The plan draws a rule for each view; the box follows once the picture's size is known."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from ...common.jit import brief_kernel, exact_kernel
 from .views import View
 
 TRIES = 10
@@ -30,7 +30,7 @@ def centre_rule(share: float) -> NDArray[np.float32]:
     return rule
 
 
-@njit(cache=True)
+@brief_kernel
 def crop_boxes(rules: NDArray[np.float32], height: int, width: int) -> NDArray[np.float32]:
     """(left, top, width, height) for each view of one picture."""
     boxes = np.empty((len(rules), 4), np.float32)
@@ -49,7 +49,7 @@ def crop_boxes(rules: NDArray[np.float32], height: int, width: int) -> NDArray[n
     return boxes
 
 
-@njit(cache=True, nogil=True)
+@exact_kernel
 def batch_boxes(rules: NDArray[np.float32], shapes: NDArray[np.int64]) -> NDArray[np.float32]:
     """(images, views, 4), for pictures whose (height, width) are all known."""
     boxes = np.empty((len(rules), rules.shape[1], 4), np.float32)
@@ -58,7 +58,7 @@ def batch_boxes(rules: NDArray[np.float32], shapes: NDArray[np.int64]) -> NDArra
     return boxes
 
 
-@njit(cache=True)
+@brief_kernel
 def allowed_reduction(boxes: NDArray[np.float32], sizes: NDArray[np.int64]) -> float:
     """How far a picture can shrink before one of its boxes has fewer pixels than its view."""
     least = np.inf

@@ -11,70 +11,116 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from .pixels import BadImage, PixelFormat, Pixels, as_unsigned, over_white
+from .exif import jpeg_orientation
+from .pixels import BadImage, PixelFormat, Pixels
+from .stored import Alpha, Stored, Values
 
 MAX_PIXELS = 2**28  # a 200-megapixel phone photo fits
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 
 PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+PILLOW_DEEP_TYPES = {"I": np.int32, "F": np.float32}
 # These write straight into an array, which saves a sixth to a half of Pillow's time.
 DIRECT_DECODERS = {"PNG": "spng_decode", "WEBP": "webp_decode"}
+PNG_DEPTH_AT = 24
+PNG_HAS_COLOUR = 2  # a bit of the byte after the depth
+TIFF_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+TIFF_ALPHAS = {(1,): Alpha.PREMULTIPLIED, (2,): Alpha.TAGGED}  # by the ExtraSamples tag
+
 RAW_MAGIC = b"VMPX"
 RAW_HEADER = struct.Struct("<4sIIHH")  # magic, height, width, channels, bits
-TIFF_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-START_OF_SCAN = 0xDA
+TYPED_RAW_MAGIC = b"VMPT"
+# magic, height, width, bands with any alpha, NumPy's code for the type, Alpha, no-data value or NaN
+TYPED_RAW_HEADER = struct.Struct("<4sIII3sB4xd")
 
 
 def raw_header(height: int, width: int, channels: int = 3, bits: int = 8) -> bytes:
     return RAW_HEADER.pack(RAW_MAGIC, height, width, channels, bits)
 
 
-def encode_raw(pixels: Pixels) -> bytes:
-    height, width, channels = pixels.shape
-    return raw_header(height, width, channels, pixels.itemsize * 8) + pixels.tobytes()
+def encode_raw(picture: Pixels | Stored) -> bytes:
+    """A record that loses nothing. Plain unsigned pixels get the shorter header."""
+    stored = picture if isinstance(picture, Stored) else Stored(picture)
+    values = stored.values
+    height, width, bands = values.shape
+    if values.dtype in (np.uint8, np.uint16) and not stored.alpha and stored.no_data is None:
+        return raw_header(height, width, bands, values.itemsize * 8) + values.tobytes()
+    no_data = np.nan if stored.no_data is None else stored.no_data
+    type_code = values.dtype.str.encode()
+    header = TYPED_RAW_HEADER.pack(TYPED_RAW_MAGIC, height, width, bands, type_code, stored.alpha, no_data)
+    return header + values.tobytes()
 
 
 class Picture(ABC):
     """A file of which only the header has been read. `height` and `width` are those of the upright picture."""
 
-    def __init__(self, data: bytes, height: int, width: int, channels: int, bits: int, orientation: int = 1) -> None:
+    dtype: np.dtype[Any] = np.dtype(np.uint8)
+    alpha = Alpha.NONE  # of the band that the stored values have beyond `channels`
+    no_data: float | None = None
+
+    def __init__(self, data: bytes, height: int, width: int, channels: int, orientation: int = 1) -> None:
         if not 0 < height * width * max(channels, 3) <= 3 * MAX_PIXELS:
             raise BadImage(f"its size, {width}×{height}×{channels}, is outside the limit of {MAX_PIXELS:,} pixels")
-        self.data, self.channels, self.bits = data, channels, bits
+        self.data = data
+        self.channels = channels
         self.orientation = orientation if orientation in range(1, 9) else 1
-        self.height, self.width = (width, height) if self.orientation > 4 else (height, width)
+        is_turned = self.orientation > 4
+        self.height = width if is_turned else height
+        self.width = height if is_turned else width
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.height, self.width, self.channels
 
+    @property
+    def bits(self) -> int:
+        """The depth in which it would train."""
+        return 8 if self.dtype == np.uint8 else 16
+
     def decode(self, wanted: PixelFormat | None = None, reduction: float = 1) -> tuple[Pixels, int]:
         """The pixels, and the factor by which they were shrunk, which is at most `reduction`."""
+        wanted = wanted or PixelFormat(self.channels, self.bits)
+        stored, factor = self.stored(wanted.channels, reduction)
+        return wanted.conform(stored), factor
+
+    def stored(self, wanted_channels: int | None = None, reduction: float = 1) -> tuple[Stored, int]:
+        """As `decode`, but the file's own values, in their own type."""
         try:
-            pixels, factor = self._stored_pixels(wanted, reduction)
+            values, factor = self._read(wanted_channels or self.channels, reduction)
         except Exception as error:  # decoders report damage through many types
             raise BadImage(str(error) or type(error).__name__) from error
         if self.orientation > 4:
-            pixels = pixels.swapaxes(0, 1)
+            values = values.swapaxes(0, 1)
         if self.orientation in (2, 3, 6, 7):
-            pixels = pixels[:, ::-1]
+            values = values[:, ::-1]
         if self.orientation in (3, 4, 7, 8):
-            pixels = pixels[::-1]
-        return (wanted.conform(pixels) if wanted else np.ascontiguousarray(pixels)), factor
+            values = values[::-1]
+        return Stored(values, self.alpha, self.no_data), factor
 
     @abstractmethod
-    def _stored_pixels(self, wanted: PixelFormat | None, reduction: float) -> tuple[Pixels, int]: ...
+    def _read(self, wanted_channels: int, reduction: float) -> tuple[Values, int]: ...
 
 
 class Raw(Picture):
-    """Uncompressed pixels, as packs hold them."""
+    """Uncompressed values, as packs hold them."""
 
     def __init__(self, data: bytes) -> None:
-        super().__init__(data, *RAW_HEADER.unpack_from(data)[1:])
+        if data.startswith(RAW_MAGIC):
+            _, height, width, self._bands, bits = RAW_HEADER.unpack_from(data)
+            self.dtype = np.dtype(f"<u{bits // 8}")
+            self._start = RAW_HEADER.size
+        else:
+            _, height, width, self._bands, type_code, alpha, no_data = TYPED_RAW_HEADER.unpack_from(data)
+            self.dtype = np.dtype(type_code.decode())
+            self.alpha = Alpha(alpha)
+            self.no_data = None if np.isnan(no_data) else no_data
+            self._start = TYPED_RAW_HEADER.size
+        _require_numbers(self.dtype)
+        super().__init__(data, height, width, self._bands - bool(self.alpha))
 
-    def _stored_pixels(self, wanted: PixelFormat | None, reduction: float) -> tuple[Pixels, int]:
-        values = np.frombuffer(self.data, f"<u{self.bits // 8}", offset=RAW_HEADER.size)
-        return values.reshape(self.height, self.width, self.channels), 1
+    def _read(self, wanted_channels: int, reduction: float) -> tuple[Values, int]:
+        values = np.frombuffer(self.data, self.dtype, offset=self._start)
+        return values.reshape(self.height, self.width, self._bands), 1
 
 
 class Jpeg(Picture):
@@ -84,63 +130,76 @@ class Jpeg(Picture):
         height, width, space, _ = simplejpeg.decode_jpeg_header(data)
         if space in ("CMYK", "YCCK"):
             raise ValueError("left to Pillow")
-        orientation = _orientation(_pillow_open(data)) if _has_exif(data) else 1
+        orientation = jpeg_orientation(data)
+        if orientation is None:
+            orientation = _orientation(_pillow_open(data))
         self._stored_size = height, width
-        super().__init__(data, height, width, 1 if space == "Gray" else 3, 8, orientation)
+        super().__init__(data, height, width, 1 if space == "Gray" else 3, orientation)
 
     @property
     def is_plain(self) -> bool:
         """Upright and not cut short, so that any library's decoder gives the same picture."""
         return self.orientation == 1 and self.data.endswith(b"\xff\xd9")
 
-    def _stored_pixels(self, wanted: PixelFormat | None, reduction: float) -> tuple[Pixels, int]:
-        factor = 8 if reduction >= 8 else 4 if reduction >= 4 else 2 if reduction >= 2 else 1
-        if min(self._stored_size) < 8 * factor:
-            factor = 1  # the library picks the scale from the size asked for, which is ambiguous down here
-        height, width = (-(-side // factor) if factor > 1 else 0 for side in self._stored_size)
-        space = "GRAY" if (wanted or self).channels == 1 else "RGB"
+    def _read(self, wanted_channels: int, reduction: float) -> tuple[Values, int]:
+        space = "GRAY" if wanted_channels == 1 else "RGB"
+        factor = 2 ** min(int(reduction).bit_length() - 1, 3) if reduction >= 2 else 1
         try:
+            # The library picks the scale from the size asked for, which is ambiguous for tiny pictures.
+            if factor == 1 or min(self._stored_size) < 8 * factor:
+                return simplejpeg.decode_jpeg(self.data, space), 1
+            height, width = (-(-side // factor) for side in self._stored_size)
             return simplejpeg.decode_jpeg(self.data, space, min_height=height, min_width=width), factor
         except ValueError:
             # It stops at harmless blemishes too. Pillow accepts those and refuses real damage.
-            return Common(self.data)._stored_pixels(wanted, 1)
+            return Common(self.data)._read(wanted_channels, 1)
 
 
 class Common(Picture):
-    """Whatever Pillow reads without loss. Of several frames, the first."""
+    """Whatever Pillow reads. Of several frames, the first."""
 
     def __init__(self, data: bytes) -> None:
         self._image = image = _pillow_open(data)
-        deep = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
+        is_grey = Image.getmodebase(image.mode) == "L" and image.mode != "P"
         # Pillow reads 16-bit colour and 16-bit transparency as 8 bits.
-        self._deep_png = image.format == "PNG" and data[24] == 16 and not deep
-        grey = data[25] == 4 if self._deep_png else Image.getmodebase(image.mode) == "L" and image.mode != "P"
-        bits = 16 if deep or self._deep_png else 32 if image.mode in ("I", "F") else 8
+        self._is_deep_png = image.format == "PNG" and data[PNG_DEPTH_AT] == 16
+        if self._is_deep_png:
+            is_grey = not data[PNG_DEPTH_AT + 1] & PNG_HAS_COLOUR
+            self.alpha = Alpha.OPACITY if image.has_transparency_data else Alpha.NONE
+        if self._is_deep_png or image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+            self.dtype = np.dtype(np.uint16)
+        elif image.mode in PILLOW_DEEP_TYPES:
+            self.dtype = np.dtype(PILLOW_DEEP_TYPES[image.mode])
         orientation = 1 if image.format == "TIFF" else _orientation(image)  # Pillow turns TIFFs itself
-        super().__init__(data, image.height, image.width, 1 if grey else 3, bits, orientation)
+        super().__init__(data, image.height, image.width, 1 if is_grey else 3, orientation)
 
-    def _stored_pixels(self, wanted: PixelFormat | None, reduction: float) -> tuple[Pixels, int]:
-        image, mode = self._image, "L" if self.channels == 1 else "RGB"
-        if self._deep_png:
-            pixels = import_module("imagecodecs").png_decode(self.data)
-            return (over_white(pixels) if pixels.shape[2] > self.channels else pixels), 1
-        if self.bits > 8:
-            values = np.asarray(image)
-            return np.atleast_3d(values.astype(np.uint16) if self.bits == 16 else as_unsigned(values)), 1
-        plain = image.mode == "RGB" and not image.has_transparency_data and not getattr(image, "is_animated", False)
-        if plain and image.format in DIRECT_DECODERS:
-            with suppress(ImportError, RuntimeError, ValueError):  # Pillow has the last word on damage
-                return getattr(import_module("imagecodecs"), DIRECT_DECODERS[image.format])(self.data)[..., :3], 1
+    def _read(self, wanted_channels: int, reduction: float) -> tuple[Values, int]:
+        if self._is_deep_png and (self.alpha or self.channels == 3):
+            values = import_module("imagecodecs").png_decode(self.data)
+        elif self.bits > 8:
+            values = np.asarray(self._image).astype(self.dtype, copy=False)
+        else:
+            values = self._read_8_bits(wanted_channels)
+        return np.atleast_3d(values), 1
+
+    def _read_8_bits(self, wanted_channels: int) -> Values:
+        image = self._image
+        mode = "L" if self.channels == 1 else "RGB"
         if image.has_transparency_data:
-            image = image.convert("RGBA")
-            flat = Image.new("RGB", image.size, "white")
-            flat.paste(image, mask=image)
-            image = flat
-        return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode))), 1
+            if wanted_channels == self.channels + 1:
+                return np.asarray(image.convert(mode + "A"))
+            # The same result as `PixelFormat.conform` gives deep pictures, but Pillow is quicker.
+            layer = image.convert("RGBA")
+            image = Image.new("RGB", layer.size, "white")
+            image.paste(layer, mask=layer)
+        elif image.mode == "RGB" and image.format in DIRECT_DECODERS and not getattr(image, "is_animated", False):
+            with suppress(ImportError, RuntimeError, ValueError):  # Pillow has the last word on damage
+                return getattr(import_module("imagecodecs"), DIRECT_DECODERS[image.format])(self.data)[..., :3]
+        return np.asarray(image if image.mode == mode else image.convert(mode))
 
 
 class Bands(Picture):
-    """A TIFF of measurements: deeper than 8 bits, or with bands that are not colours."""
+    """A TIFF that may hold measurements: not of unsigned 8-bit values, or with bands that may not be colours."""
 
     def __init__(self, data: bytes) -> None:
         import tifffile
@@ -150,37 +209,47 @@ class Bands(Picture):
         series = tiff.series[0]
         # Array software stores bands as pages and records the shape. Other files' pages are frames.
         stacked = len(series.shape) == 3 and series.axes[0] in "CQ" and series.kind != "generic"
-        self._stored = series if stacked else page
-        shape, axes = list(self._stored.shape), self._stored.axes
-        named = [axes.index(letter) for letter in "SC" if letter in axes]
-        self._band_axis = None if len(shape) == 2 else named[0] if named else int(np.argmin(shape))
-        channels = 1 if self._band_axis is None else shape.pop(self._band_axis)
+        self._array = series if stacked else page
+        shape = list(self._array.shape)
+        self._band_axis = _band_axis(shape, self._array.axes)
+        bands = 1 if self._band_axis is None else shape.pop(self._band_axis)
 
-        kind, extra = (tifffile.PHOTOMETRIC(page.photometric).name, [int(sample) for sample in page.extrasamples])
-        unnamed_bands = channels > 4 or 0 in extra or (kind == "MINISBLACK" and channels > 1 and not any(extra))
-        if kind not in ("MINISBLACK", "RGB") or not (page.bitspersample > 8 or stacked or unnamed_bands):
+        colours = {"MINISBLACK": 1, "RGB": 3}[tifffile.PHOTOMETRIC(page.photometric).name]
+        is_photo = page.bitspersample <= 8 and page.dtype.kind in "ub" and bands == colours and not stacked
+        if is_photo or page.dtype.kind == "b":
             raise ValueError("left to Pillow")
-        bits = 32 if page.dtype.kind == "f" else min(8 * page.dtype.itemsize, 32)
+        _require_numbers(page.dtype)
+        self.dtype = np.promote_types(page.dtype, np.float32) if page.dtype.kind == "f" else page.dtype
+        if bands == colours + 1 and not stacked:
+            untagged = (2,) if colours == 3 else ()  # viewers take an unexplained fourth sample for opacity
+            self.alpha = TIFF_ALPHAS.get(tuple(page.extrasamples) or untagged, Alpha.NONE)
+        with suppress(TypeError, ValueError):
+            self.no_data = float(page.tags.valueof("GDAL_NODATA"))
         height, width = shape
-        super().__init__(data, height, width, channels, bits, page.tags.valueof("Orientation", 1))
+        super().__init__(data, height, width, bands - bool(self.alpha), page.tags.valueof("Orientation", 1))
 
-    def _stored_pixels(self, wanted: PixelFormat | None, reduction: float) -> tuple[Pixels, int]:
-        values = as_unsigned(self._stored.asarray(maxworkers=1))
-        return (values[..., None] if self._band_axis is None else np.moveaxis(values, self._band_axis, 2)), 1
+    def _read(self, wanted_channels: int, reduction: float) -> tuple[Values, int]:
+        values = self._array.asarray(maxworkers=1).astype(self.dtype, copy=False)
+        if self._band_axis is None:
+            return values[..., None], 1
+        return np.moveaxis(values, self._band_axis, 2), 1
+
+
+def _band_axis(shape: list[int], axes: str) -> int | None:
+    """The axis that a TIFF names as its samples or channels, or else its shortest."""
+    if len(shape) == 2:
+        return None
+    named = [axes.index(letter) for letter in "SC" if letter in axes]
+    return named[0] if named else int(np.argmin(shape))
+
+
+def _require_numbers(dtype: np.dtype[Any]) -> None:
+    if dtype.kind not in "uif":
+        raise BadImage(f"its values are {dtype}, and not real numbers")
 
 
 def _pillow_open(data: bytes) -> Image.Image:
     return Image.open(io.BytesIO(data), formats=PILLOW_FORMATS)
-
-
-def _has_exif(jpeg: bytes) -> bool:
-    """Hop over the header's segments, which is far cheaper than having Pillow parse them."""
-    at = 2
-    while jpeg[at] == 0xFF and jpeg[at + 1] not in (START_OF_SCAN, 0xFF):
-        if jpeg.startswith(b"Exif", at + 4):
-            return True
-        at += 2 + (jpeg[at + 2] << 8 | jpeg[at + 3])
-    return jpeg[at + 1] != START_OF_SCAN  # an irregular header is left to Pillow
 
 
 def _orientation(image: Image.Image) -> int:
@@ -188,17 +257,21 @@ def _orientation(image: Image.Image) -> int:
     return image.getexif().get(ExifTags.Base.Orientation, 1) if "exif" in image.info else 1
 
 
+def _open_by_content(data: bytes) -> Picture:
+    with suppress(ValueError, KeyError):  # what these readers decline goes to Pillow
+        if data.startswith(b"\xff\xd8"):
+            return Jpeg(data)
+        if data.startswith((RAW_MAGIC, TYPED_RAW_MAGIC)):
+            return Raw(data)
+        if data.startswith(TIFF_MAGICS):
+            return Bands(data)
+    return Common(data)
+
+
 def open_picture(data: bytes) -> Picture:
     """Read the header, or raise BadImage."""
-    start = data[:4]
-    special = (
-        Jpeg if start[:2] == b"\xff\xd8" else Raw if start == RAW_MAGIC else Bands if start in TIFF_MAGICS else None
-    )
     try:
-        try:
-            return special(data) if special else Common(data)
-        except (ValueError, KeyError):
-            return Common(data)
+        return _open_by_content(data)
     except UnidentifiedImageError as error:
         raise BadImage("it is not an image of a known format" if data else "the file is empty") from error
     except Image.DecompressionBombError as error:

@@ -53,7 +53,8 @@ class ImageFeed:
     def for_evaluation(
         cls, source: Source, preprocessing: Preprocessing, device: torch.device, threads: int | None = None
     ) -> "ImageFeed":
-        loading = Loading(resident=False, threads=threads)
+        loading = Loading(resident=False, threads=threads, max_bad_share=1.0)
+        preprocessing = preprocessing.for_data(source)
         return cls(source, [View(size=preprocessing.size)], preprocessing, device, loading=loading)
 
     def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Batch]:

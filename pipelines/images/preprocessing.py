@@ -1,11 +1,19 @@
 """What a backbone expects of an image. It travels with the weights."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from typing import Any
 
+import numpy as np
+
 from ...common.errors import UserError
-from .pixels import RGB, PixelFormat
-from .survey import Statistics
+from ...common.progress import say
+from .pixels import PixelFormat, describe_pixels
+from .sources import Source
+from .survey import Statistics, survey
+from .value_range import GivenRange, ValueRange
+
+_say_once = cache(say)  # a run evaluates the same sets many times
 
 
 @dataclass(frozen=True)
@@ -14,34 +22,121 @@ class Preprocessing:
     statistics: Statistics
     size: int
     centre_share: float  # of the shorter side, in the view used for evaluation
+    # False for weights from before sets had value ranges. They read files as they did, so that their features stay.
+    measures_range: bool = True
+    given: GivenRange = field(default_factory=GivenRange)  # for one command; `for_data` puts it into the format
 
     def description(self) -> dict[str, Any]:
         """JSON, as a weights file holds it."""
-        return asdict(self)
+        description = asdict(self)
+        del description["given"]
+        return description
 
     @classmethod
     def from_description(cls, stored: dict[str, Any]) -> "Preprocessing":
-        statistics = Statistics(*(tuple(stored["statistics"][key]) for key in ("mean", "std")))
-        return cls(PixelFormat(**stored["format"]), statistics, stored["size"], stored["centre_share"])
+        pixel_format = PixelFormat(**stored["format"])
+        if pixel_format.range is not None:
+            pixel_format = replace(pixel_format, range=ValueRange(**stored["format"]["range"]))
+        statistics = Statistics(tuple(stored["statistics"]["mean"]), tuple(stored["statistics"]["std"]))
+        return cls(
+            pixel_format, statistics, stored["size"], stored["centre_share"], stored.get("measures_range", False)
+        )
+
+    def with_given(self, given: GivenRange) -> "Preprocessing":
+        return replace(self, given=given)
+
+    def for_data(self, source: Source) -> "Preprocessing":
+        """For embedding or scoring a set. The weights' own range stays, unless it is not one for such files.
+
+        The result keeps its range for any further set, so a validation set shares that of its training set.
+        """
+        found = survey(source)
+        own = self.format.range
+        bounds = self.given.value_range
+        no_data = self.given.no_data
+        is_given = self.given != GivenRange()
+        if not found.files or not (is_given or self.measures_range):
+            return self
+        pixel_format = replace(self.format, drops_alpha=found.has_mistagged_band and self.measures_range)
+        is_settled = own is not None and own.fixed and own.dtype != "uint8"
+        if not is_given and (is_settled or not found.deep_samples):
+            return replace(self, format=pixel_format)
+
+        if no_data is None and own is not None:
+            no_data = own.no_data
+        measured = found.choose_format(self.format.channels, self.format.bits, bounds, no_data)
+        assert measured.range is not None
+        chosen = measured.range
+        if bounds is None and own is not None and self._range_suits(measured.range):
+            chosen = replace(own, no_data=no_data)
+            if own.clips(measured.range):
+                _say_once(
+                    f"{source.path} has values from {measured.range}, which the weights' range, {own}, largely cuts "
+                    "off. If its units differ from those of the training set, give --value-range."
+                )
+        elif bounds is None:
+            kind = describe_pixels(np.dtype(chosen.dtype), found.format.channels)
+            _say_once(
+                f"{source.path} holds {kind} images, for which "
+                f"the weights have no value range. Its own is used: {chosen}. "
+                "To read several sets alike, give each the same --value-range."
+            )
+        pixel_format = replace(pixel_format, bits=measured.bits, range=replace(chosen, fixed=True))
+        return replace(self, format=pixel_format, statistics=self._statistics_in(chosen), given=GivenRange())
+
+    def _range_suits(self, measured: ValueRange) -> bool:
+        """Files of the type that a deep model trained on are taken to be in the same units, however dark."""
+        own = self.format.range
+        if own is None or not own.applies_to(np.dtype(measured.dtype)):
+            return False
+        same_units = self.format.bits > 8 and own.dtype == measured.dtype
+        return own.fixed or same_units or own.resembles(measured)
+
+    def _statistics_in(self, new: ValueRange) -> Statistics:
+        """Deep weights without a range scaled by that of the type. These statistics give them the same input."""
+        dtype = np.dtype(new.dtype)
+        if self.measures_range or self.format.range or self.format.bits == 8 or dtype not in (np.uint16, np.int16):
+            return self.statistics
+        mean = np.array(self.statistics.mean) * self.format.white + np.iinfo(dtype).min
+        std = np.array(self.statistics.std) * self.format.white
+        return Statistics(tuple(((mean - new.black) / new.span).tolist()), tuple((std / new.span).tolist()))
 
     def continued_on(self, wanted: "Preprocessing", origin: object) -> "Preprocessing":
-        """For a run that starts from these weights: its own view size, and their normalisation."""
-        grey_as_rgb = (self.format, wanted.format) == (RGB, PixelFormat(1, 8))
-        if self.format.channels != wanted.format.channels and not grey_as_rgb:
+        """For a run that starts from these weights: its own view size, and their normalisation and crop."""
+        channels = self.format.channels
+        grey_as_rgb = channels == 3 and wanted.format.channels == 1
+        if channels != wanted.format.channels and not grey_as_rgb:
             raise UserError(f"{origin} takes {self.format} images, but the data is {wanted.format}.")
-        kept = self if self.format.bits == wanted.format.bits else wanted
-        return replace(wanted, format=kept.format, statistics=kept.statistics)
+        if self.format.bits > wanted.format.bits and not grey_as_rgb:
+            return replace(wanted, centre_share=self.centre_share)  # statistics of measurements say nothing of photos
+        value_range = wanted.format.range
+        statistics = self.statistics
+        if value_range is not None:
+            value_range = self._continued_range(value_range)
+            statistics = self._statistics_in(value_range)
+        pixel_format = replace(wanted.format, channels=channels, range=value_range)
+        return replace(wanted, format=pixel_format, statistics=statistics, centre_share=self.centre_share)
+
+    def _continued_range(self, measured: ValueRange) -> ValueRange:
+        own = self.format.range
+        if own is not None and not measured.fixed and self._range_suits(measured):
+            no_data = own.no_data if measured.no_data is None else measured.no_data
+            return replace(own, dtype=measured.dtype, no_data=no_data)
+        return measured.rounded() if self.format.bits == 8 else measured
 
     def card(self) -> dict[str, Any]:
         """How to prepare an image without viewmill."""
-        return {
+        card = {
             "input": "(pixels / white - mean) / std, as (images, channels, height, width)",
             "channels": self.format.channels,
             "channel_order": {1: "grey", 3: "RGB"}.get(self.format.channels, "as in the files"),
-            "white": self.format.white,
-            "mean": self.statistics.mean,
-            "std": self.statistics.std,
+            **self.statistics.for_files(self.format),
             "size": self.size,
             "crop_share": self.centre_share,
             "interpolation": "bilinear, antialiased",
         }
+        if self.format.main_range is not None:
+            card["pixel_type"] = self.format.main_range.dtype
+            card["no_data"] = self.format.main_range.no_data
+            card["first"] = "set NaN, infinities and no-data values to value_range[0], and clip pixels to value_range"
+        return card

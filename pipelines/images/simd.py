@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 from numpy.typing import NDArray
 
-WIDE, DOUBLE = 32, 64
+from ...common.jit import inline
+
+WIDE = 32
+DOUBLE = 64
 
 
 class Lanes(types.Type):
@@ -80,7 +83,7 @@ def prefetch(_: Any, array: Any, position: Any) -> Any:
     return types.void(array, types.intp), build
 
 
-@njit(inline="always")
+@inline
 def blend_runs(
     source: NDArray[Any],
     starts: NDArray[np.int64],

@@ -32,7 +32,7 @@ class Augment:
         workers: Workers | None = None,
     ) -> None:
         self._resolution, self._white, self._dtype = resolution, pixel_format.white, dtype
-        self._fused = backend == "fused" and device.type in ("cpu", "cuda")
+        self._fused = backend == "fused" and (device.type == "cpu" or uses_triton(device))
         self._workers, self._buffers = workers or Workers(), Buffers()
         mean, std = (torch.tensor(values, device=device) for values in (statistics.mean, statistics.std))
         self._normalise, self._identity = ((1 / std, -mean / std), (torch.ones_like(std), torch.zeros_like(std)))

@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from ....common.jit import fast_kernel, inline, inner_kernel
 from ..colours import (
     AMOUNTS,
     BRIGHTNESS,
@@ -27,18 +27,13 @@ f32 = np.float32  # a bare literal would widen the arithmetic to float64
 RED, GREEN, BLUE = (f32(weight) for weight in LUMA)
 STRIP_PIXELS = 448
 
-allocating = njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
-# Without Numba's runtime, slicing an array costs no atomic reference count. Such a function cannot allocate.
-kernel = njit(cache=True, nogil=True, fastmath=True, error_model="numpy", _nrt=False)
-inline = njit(inline="always")
-
 
 @inline
 def _clamp(value: Any) -> Any:
     return min(max(value, f32(0)), f32(1))
 
 
-@kernel
+@inner_kernel
 def _turn_hue(red: Floats, green: Floats, blue: Floats, turns: Any) -> None:
     for i in range(len(red)):
         r, g, b = red[i], green[i], blue[i]
@@ -52,7 +47,7 @@ def _turn_hue(red: Floats, green: Floats, blue: Floats, turns: Any) -> None:
         blue[i] = value - chroma * _clamp(abs(sixths - f32(4)) - f32(1))
 
 
-@kernel
+@inner_kernel
 def _saturate(red: Floats, green: Floats, blue: Floats, amount: Any) -> None:
     for i in range(len(red)):
         r, g, b = red[i], green[i], blue[i]
@@ -60,7 +55,7 @@ def _saturate(red: Floats, green: Floats, blue: Floats, amount: Any) -> None:
         red[i], green[i], blue[i] = (_clamp(amount * r + grey), _clamp(amount * g + grey), _clamp(amount * b + grey))
 
 
-@kernel
+@inner_kernel
 def _apply_slots(planes: Floats, start: int, stop: int, row: Floats, first: int, last: int, mean: Any) -> None:
     for slot in range(first, last):
         operation, amount = row[OPERATIONS + slot], row[AMOUNTS + slot]
@@ -76,7 +71,7 @@ def _apply_slots(planes: Floats, start: int, stop: int, row: Floats, first: int,
                     strip[i] = _clamp(amount * strip[i] + lift)
 
 
-@kernel
+@inner_kernel
 def _luma_sum(planes: Floats, start: int, stop: int) -> float:
     """Of other bands than RGB, the sum of their mean."""
     total = 0.0
@@ -88,7 +83,7 @@ def _luma_sum(planes: Floats, start: int, stop: int) -> float:
     return total
 
 
-@kernel
+@inner_kernel
 def _unpack(packed: NDArray[Any], unit: Any, flip: bool, planes: Floats, start: int, size: int) -> None:
     """One row, from interleaved integers to planes."""
     channels, last = len(planes), np.uint64(size - 1)
@@ -117,7 +112,7 @@ def _unpack(packed: NDArray[Any], unit: Any, flip: bool, planes: Floats, start: 
             )
 
 
-@kernel
+@inner_kernel
 def _pack(planes: Floats, start: int, stop: int, fold: Any, gain: Floats, bias: Floats, packed: Floats) -> None:
     """Solarise, normalise and interleave. min(x, fold − x) solarises at fold 1 and keeps x at fold 3."""
     channels = len(planes)
@@ -136,7 +131,7 @@ def _pack(planes: Floats, start: int, stop: int, fold: Any, gain: Floats, bias: 
                 packed[channels * i + channel] = min(strip[i], fold - strip[i]) * gain[channel] + bias[channel]
 
 
-@kernel
+@inner_kernel
 def _blur_and_pack(
     planes: Floats, sigma: Any, scratch: Any, fold: Any, gain: Floats, bias: Floats, out: Floats
 ) -> None:
@@ -170,7 +165,7 @@ def _announce(array: NDArray[Any], start: int, length: int) -> None:
         prefetch(array, position)
 
 
-@kernel
+@inner_kernel
 def _colour_view(
     pixels: NDArray[Any], row: Floats, unit: Any, planes: Floats, scratch: Any, gain: Floats, bias: Floats, out: Floats
 ) -> None:
@@ -200,7 +195,7 @@ def _colour_view(
         _blur_and_pack(planes, row[SIGMA], scratch, fold, gain, bias, out)
 
 
-@allocating
+@fast_kernel
 def _aligned(rows: int, columns: int) -> Floats:
     """Starting on a cache line, since a load that spans two costs double."""
     memory = np.empty(rows * columns + 16, f32)
@@ -208,7 +203,7 @@ def _aligned(rows: int, columns: int) -> Floats:
     return memory[first : first + rows * columns].reshape(rows, columns)
 
 
-@allocating
+@fast_kernel
 def colour_views(
     crops: NDArray[Any],
     rows: Floats,

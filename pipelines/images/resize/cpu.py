@@ -3,18 +3,16 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from ....common.jit import fast_kernel
 from ..simd import add_weighted, blend_runs, store, zeros
 
 ROWS = 4
 BANDS = 4  # channels blended by one instruction
 
-kernel = njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
 
-
-@kernel
+@fast_kernel
 def _filter_taps(
     start: float, length: float, limit: int, size: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]:
@@ -37,7 +35,7 @@ def _filter_taps(
     return firsts, counts, weights
 
 
-@kernel
+@fast_kernel
 def resize_box(picture: NDArray[Any], box: NDArray[np.float32], out: NDArray[Any]) -> None:
     """Fill `out` from the (left, top, width, height) box of `picture`. Both are contiguous and HWC."""
     height, width, channels = picture.shape
@@ -83,14 +81,14 @@ def resize_box(picture: NDArray[Any], box: NDArray[np.float32], out: NDArray[Any
                 rounded[i] = np.int32(exact[i] + np.float32(0.5))
 
 
-@kernel
+@fast_kernel
 def resize_views(picture: NDArray[Any], boxes: NDArray[np.float32], out: NDArray[Any], place: int) -> None:
     """Fill one image's column of `out`, which is (views, images, size, size, channels)."""
     for view in range(len(boxes)):
         resize_box(picture, boxes[view], out[view, place])
 
 
-@kernel
+@fast_kernel
 def resize_stored(
     store: NDArray[Any], layout: NDArray[np.int64], boxes: NDArray[np.float32], out: NDArray[Any], first: int, stop: int
 ) -> None:
