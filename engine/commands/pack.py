@@ -2,7 +2,7 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from .options import add_sources, positive
 
@@ -11,7 +11,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     add_sources(parser)
     parser.add_argument("out", type=Path, metavar="OUT")
     parser.add_argument(
-        "--short-side", type=positive, metavar="N", help="shrink larger pictures to this, and store JPEGs"
+        "--short-side", type=positive, metavar="N", help="shrink larger pictures to this, and store those as JPEGs"
     )
     parser.add_argument(
         "--quality", type=int, choices=range(1, 101), default=90, metavar="1-100", help="of those JPEGs (90)"
@@ -22,12 +22,17 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from ...common.files import refuse_existing
+    from ...common.progress import say
     from ...pipelines.images.packing import Conversion, pack
-    from ...pipelines.images.sources import open_source
+    from ...pipelines.images.sources import open_whole
 
     out = options.out.expanduser()
-    kind: Any = options.format or ("beton" if out.suffix.lower() == ".beton" else "viewmill")
-    source = open_source(options.sources, options.label_column)
-    count = pack(source, out, Conversion(options.short_side, options.raw, options.quality, kind), options.threads)
+    refuse_existing(out)
+    by_name: Literal["viewmill", "beton"] = "beton" if out.suffix.lower() == ".beton" else "viewmill"
+    conversion = Conversion(options.short_side, options.raw, options.quality, options.format or by_name)
+    source, dataset = open_whole(options.sources, options.label_column)
+    say(dataset.account())
+    count = pack(source, out, conversion, options.threads)
     bad = f" {len(source) - count:,} bad file(s) were left out." if count < len(source) else ""
     print(f"{out}: {count:,} images, {out.stat().st_size / 1e6:,.1f} MB.{bad}")

@@ -12,7 +12,12 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from ...common.workers import Workers
-    from ...pipelines.images.sources import open_source
+    from ...pipelines.images.sources import open_whole
     from ...pipelines.images.survey import scan
 
-    show(scan(open_source(options.sources, options.label_column), Workers()), options.json)
+    source, dataset = open_whole(options.sources, options.label_column)
+    if options.json:
+        show({**scan(source, Workers()), **dataset.as_json(most_names=None)}, as_json=True)
+    else:
+        print(dataset.account(), flush=True)
+        show(scan(source, Workers()), as_json=False)

@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...common.files import replacing
+from ...common.ownership import save_picture
 from ...evaluation.clustering import agreement, write_clusters
 from ...evaluation.pictures import contact_sheet, displayable
 from ...methods import Method
 from ...models.encoders.base import evaluating
 from ...models.encoders.images import ImageEncoder, load_image_encoder, starting_weights
 from ...pipelines.batch import Batch
-from ...pipelines.images.sources import open_source
+from ...pipelines.images.sources.resuming import describe_change, open_for_run
 from ...pipelines.images.views import by_resolution
 from ...pipelines.order import Order, Sweep
+from ..run_record import stored_fingerprint
 from .base import Task
 from .image_scores import ImageScorer
 from .image_settings import ImageConfig, open_feed, preprocessing_for
@@ -33,10 +34,13 @@ class ImageTask(Task):
         self, config: ImageConfig, device: torch.device, dtype: torch.dtype, network: nn.Module | None
     ) -> None:
         super().__init__(config, device, dtype, network)
-        self.source = open_source(config.data)
-        self.samples, self.labels = len(self.source), torch.tensor(self.source.labels)
+        stored = stored_fingerprint(config.out.expanduser()) if config.out else None
+        self.dataset, self._fingerprint = open_for_run(config.data, config.val, stored)
+        self.source = self.dataset.train
+        self.samples = len(self.source)
+        self.labels = torch.tensor(self.source.labels)
         self.views = tuple(each.count for each in by_resolution(config.views.values()))
-        self._scorer = ImageScorer(self.source, open_source(config.val) if config.val else None)
+        self._scorer = ImageScorer(self.source, self.dataset.val)
 
         wanted = preprocessing_for(config, self.source)
         start = starting_weights(config.weights, config.backbone)
@@ -48,14 +52,23 @@ class ImageTask(Task):
         sizes = {view.scaled(scale).size for view in config.views.values() for scale in config.ramp.scales()}
         self.encoder.with_front(config.front).check_sizes(sizes)
         self.facts = self.encoder.preprocessing
-        self._scored = torch.empty(0, dtype=torch.long), dict[str, float]()  # the latest clusters, which seldom change
+        # Clusters seldom change, so their latest scores are kept.
+        self._latest_clusters = torch.empty(0, dtype=torch.long)
+        self._latest_scores: dict[str, float] = {}
+
+    @property
+    def has_validation_set(self) -> bool:
+        return self.dataset.val is not None
 
     def describe(self) -> str:
-        classes = f" in {len(self.source.classes):,} classes" if len(self.source.classes) > 1 else ""
-        return f"{self.samples:,} images{classes}, {self.facts.format}; backbone {self.encoder.architecture.name}"
+        return f"{self.dataset.account()}\nPixels: {self.facts.format}; backbone {self.encoder.architecture.name}"
 
     def fingerprint(self) -> str:
-        return self.source.fingerprint()
+        self._fingerprint = self._fingerprint or self.source.fingerprint()
+        return self._fingerprint
+
+    def describe_change(self, stored: str) -> str:
+        return describe_change(stored, self.fingerprint())
 
     def open_loader(self, scratch: Path) -> str:
         # Half precision would merge neighbouring levels of deep images before the network sees them.
@@ -75,19 +88,18 @@ class ImageTask(Task):
 
     def read_method(self, method: Method) -> dict[str, float]:
         clusters = method.clusters(final=False)
-        if clusters is not None and not torch.equal(clusters := clusters.to("cpu", copy=True), self._scored[0]):
-            self._scored = clusters, self._cluster_scores(clusters, matched=False)
-        return {"nmi_labels": self._scored[1]["nmi"]} if self._scored[1] else {}
+        if clusters is not None and not torch.equal(clusters.cpu(), self._latest_clusters):
+            self._latest_clusters = clusters.to("cpu", copy=True)
+            self._latest_scores = self._cluster_scores(self._latest_clusters, matched=False)
+        return {"nmi_labels": self._latest_scores["nmi"]} if self._latest_scores else {}
 
     def _cluster_scores(self, clusters: Tensor, matched: bool) -> dict[str, float]:
         assert self.labels is not None
         clusters = clusters.cpu()
         known = (clusters >= 0) & (self.labels >= 0)
-        return (
-            agreement(clusters[known], self.labels[known], matched)
-            if known.any() and len(self.source.classes) > 1
-            else {}
-        )
+        if not known.any() or len(self.source.classes) < 2:
+            return {}
+        return agreement(clusters[known], self.labels[known], matched)
 
     def write_outputs(self, method: Method, order: Order, run: Path | None) -> dict[str, float]:
         clusters = method.clusters(final=True)
@@ -96,10 +108,9 @@ class ImageTask(Task):
         if type(method).pictures is not Method.pictures:
             self.feed.set_scale(1)
             (batch,) = self.feed.batches(order, [0])
-            with evaluating(method), replacing(run / "pictures.png") as path:
-                contact_sheet([displayable(column[:8], self.facts) for column in method.pictures(batch)]).save(
-                    path, "PNG"
-                )
+            with evaluating(method):
+                columns = [displayable(column[:8], self.facts) for column in method.pictures(batch)]
+            save_picture(contact_sheet(columns), run / "pictures.png")
         if clusters is None:
             return {}
         write_clusters(run / "clusters.csv", self.source, clusters, self.feed.reader.bad)

@@ -1,22 +1,22 @@
 """Writing records to one file, atomically, and so that an interrupted job can continue.
 
-Records go to OUT.partial. OUT.journal lists those that have reached the disk.
+Records go to a hidden partial file. A journal beside it lists those that have reached the disk.
 """
 
 import fcntl
-import hashlib
 import os
+import struct
 import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...common.errors import UserError
-from ...common.files import PARTIAL_SUFFIX
+from ...common.files import publish, work_path
 from ...common.progress import Progress, say
 from ...common.workers import Workers
 from .decode import RAW_MAGIC
@@ -32,8 +32,11 @@ ENTRY = np.dtype(
         ("height", "<u4"),
         ("width", "<u4"),
         ("raw", "?"),
+        ("source_crc", "<u4"),  # of the file that the record was made from
     ]
 )
+JOB = struct.Struct("<II")  # checksums of the options, and of the names and labels
+UNREAD_CRC = 0
 SYNC_SECONDS = 1.0
 
 
@@ -47,7 +50,7 @@ class Layout(Protocol):
     def first_offset(self, count: int) -> int: ...
     def place(self, offset: int, size: int) -> int: ...
     def payload(self, record: bytes) -> bytes: ...
-    def finish(self, file: BinaryIO, records: NDArray[Any], source: Source) -> None: ...
+    def finish(self, file: BinaryIO, records: NDArray[np.void], source: Source) -> None: ...
 
 
 def write_records(
@@ -60,79 +63,130 @@ def write_records(
     stand_in: Record | None = None,
 ) -> int:
     """Bad files are left out, unless a `stand_in` keeps their places. Returns the number of records."""
-    partial, journal_path = (out.with_name(out.name + suffix) for suffix in (PARTIAL_SUFFIX, ".journal"))
-    job = hashlib.sha256(f"{settings} {len(source)} {source.fingerprint()}".encode()).digest()
+    partial = work_path(out, "partial")
+    journal_path = work_path(out, "journal")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
         with journal_path.open("a+b") as journal, partial.open("r+b") as file:
             fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            entries = np.zeros(len(source), ENTRY)
-            count = _recover(journal, file, job, entries)
-            start = int(entries["image"][count - 1]) + 1 if count else 0
-            end = (
-                int(entries["offset"][count - 1] + entries["size"][count - 1])
-                if count
-                else layout.first_offset(len(source))
-            )
-            if count:
-                say(f"Continuing after {start:,} files.")
-            file.truncate(end)
-            file.seek(end)
-
-            journalled, synced = count, time.monotonic()
-            with Progress("packing", len(source), start) as progress:
-                for image, result in source.map(convert, range(start, len(source)), workers):
-                    if isinstance(result, BadImage) and not stand_in:
-                        say(f"Bad file {source.name(image)}: {result}")
-                        continue
-                    record = stand_in if isinstance(result, BadImage) else result
-                    assert record is not None
-                    data = layout.payload(record.data)
-                    offset = layout.place(end, len(data))
-                    file.write(bytes(offset - end) + data)
-                    entries[count] = (
-                        image,
-                        offset,
-                        len(data),
-                        zlib.crc32(data),
-                        *record[1:],
-                        record.data.startswith(RAW_MAGIC),
-                    )
-                    count, end = count + 1, offset + len(data)
-                    if time.monotonic() - synced > SYNC_SECONDS:
-                        _sync(file)  # first, so that the journal never runs ahead of the data
-                        journal.write(entries[journalled:count].tobytes())
-                        journal.flush()
-                        journalled, synced = count, time.monotonic()
-                        progress.update(image + 1)
-            if count:
-                layout.finish(file, entries[:count], source)
-                _sync(file)
-                partial.replace(out)
+            writer = _Writer(source, layout, file, journal)
+            start = writer.resume(settings, workers)
+            writer.write_from(start, convert, workers, stand_in)
+            if len(writer.entries):
+                layout.finish(file, writer.entries, source)
+                file.flush()
+                publish(partial, out)
             journal_path.unlink()
     except BlockingIOError as error:
         raise UserError(f"Another process is writing {out}.") from error
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}. Repeat the command to continue.") from error
-    if not count:
+    if not len(writer.entries):
         partial.unlink()
         raise UserError(f"No image in {source.path} can be read.")
-    return count
+    return len(writer.entries)
 
 
-def _recover(journal: BinaryIO, file: BinaryIO, job: bytes, entries: NDArray[Any]) -> int:
-    """Copy the entries of an earlier try at the same job into `entries`, and return how many there are."""
-    journal.seek(0)
-    written = journal.read() if journal.read(len(job)) == job else b""
-    earlier = np.frombuffer(written, ENTRY, len(written) // ENTRY.itemsize)
-    whole = (earlier["size"] > 0) & (earlier["offset"] + earlier["size"] <= os.fstat(file.fileno()).st_size)
-    count = int(np.append(whole, False).argmin())
-    entries[:count] = earlier[:count]
-    journal.truncate(0)
-    journal.write(job + entries[:count].tobytes())
-    journal.flush()
-    return count
+class _Writer:
+    def __init__(self, source: Source, layout: Layout, file: BinaryIO, journal: BinaryIO) -> None:
+        self._source = source
+        self._layout = layout
+        self._file = file
+        self._journal = journal
+        self._entries = np.zeros(len(source), ENTRY)
+        self._count = 0
+        self._journalled = 0
+        self._end = layout.first_offset(len(source))
+
+    @property
+    def entries(self) -> NDArray[np.void]:
+        return self._entries[: self._count]
+
+    def resume(self, settings: str, workers: Workers) -> int:
+        """Keep what an earlier try at the same job wrote, if it still holds. Returns the id to go on from."""
+        job = JOB.pack(zlib.crc32(settings.encode()), zlib.crc32(self._source.names_and_labels()))
+        earlier = self._unchanged(self._read_journal(job), workers)
+        self._count = self._journalled = len(earlier)
+        self._entries[: len(earlier)] = earlier
+        self._journal.truncate(0)
+        self._journal.write(job + earlier.tobytes())
+        self._journal.flush()
+
+        start = 0
+        if len(earlier):
+            last = earlier[-1]
+            start = int(last["image"]) + 1
+            self._end = int(last["offset"] + last["size"])
+            say(f"Continuing after {start:,} files.")
+        self._file.truncate(self._end)
+        self._file.seek(self._end)
+        return start
+
+    def _read_journal(self, job: bytes) -> NDArray[np.void]:
+        """The entries whose records are whole."""
+        self._journal.seek(0)
+        earlier_job = self._journal.read(JOB.size)
+        if len(earlier_job) == JOB.size and earlier_job != job:
+            same_settings = JOB.unpack(earlier_job)[0] == JOB.unpack(job)[0]
+            change = "images were added, removed, renamed or relabelled" if same_settings else "the options changed"
+            say(f"Starting again: since the earlier try, {change}.")
+        written = self._journal.read() if earlier_job == job else b""
+        earlier = np.frombuffer(written, ENTRY, len(written) // ENTRY.itemsize)
+        length = os.fstat(self._file.fileno()).st_size
+        is_whole = (earlier["size"] > 0) & (earlier["offset"] + earlier["size"] <= length)
+        return earlier[: np.append(is_whole, False).argmin()]
+
+    def _unchanged(self, earlier: NDArray[np.void], workers: Workers) -> NDArray[np.void]:
+        """The entries before the first file that has changed. Every file is read, as sizes and dates prove nothing."""
+        if not len(earlier):
+            return earlier
+        checksums = self._source.map(zlib.crc32, map(int, earlier["image"]), workers)
+        with Progress("checking", len(earlier)) as progress:
+            for done, (image, checksum) in enumerate(checksums):
+                current = UNREAD_CRC if isinstance(checksum, BadImage) else checksum
+                if current != earlier["source_crc"][done]:
+                    say(f"{self._source.name(image)} has changed since the earlier try. Packing again from there.")
+                    return earlier[:done]
+                progress.update(done)
+        return earlier
+
+    def write_from(
+        self, start: int, convert: Callable[[bytes], Record], workers: Workers, stand_in: Record | None
+    ) -> None:
+        def with_checksum(data: bytes) -> tuple[Record, int]:
+            return convert(data), zlib.crc32(data)
+
+        source = self._source
+        synced = time.monotonic()
+        with Progress("packing", len(source), start) as progress:
+            for image, result in source.map(with_checksum, range(start, len(source)), workers):
+                if not isinstance(result, BadImage):
+                    self._append(image, *result)
+                elif stand_in:
+                    self._append(image, stand_in, UNREAD_CRC)
+                else:
+                    say(f"Bad file {source.name(image)}: {result}")
+                if time.monotonic() - synced > SYNC_SECONDS:
+                    self._checkpoint()
+                    synced = time.monotonic()
+                    progress.update(image + 1)
+
+    def _append(self, image: int, record: Record, source_crc: int) -> None:
+        data = self._layout.payload(record.data)
+        offset = self._layout.place(self._end, len(data))
+        self._file.write(bytes(offset - self._end) + data)
+        is_raw = record.data.startswith(RAW_MAGIC)
+        entry = (image, offset, len(data), zlib.crc32(data), record.height, record.width, is_raw, source_crc)
+        self._entries[self._count] = entry
+        self._count += 1
+        self._end = offset + len(data)
+
+    def _checkpoint(self) -> None:
+        _sync(self._file)  # first, so that the journal never runs ahead of the data
+        self._journal.write(self.entries[self._journalled :].tobytes())
+        self._journal.flush()
+        self._journalled = self._count
 
 
 def _sync(file: BinaryIO) -> None:

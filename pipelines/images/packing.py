@@ -10,7 +10,7 @@ import numpy as np
 import simplejpeg
 
 from ...common.errors import UserError
-from ...common.files import refuse_existing
+from ...common.files import refuse_existing, work_path
 from ...common.progress import say
 from ...common.workers import Workers
 from ..randomness import sample_ids
@@ -61,7 +61,7 @@ class Conversion:
     def _can_keep(self, picture: Picture) -> bool:
         if self.format == "beton":
             return isinstance(picture, Jpeg) and picture.is_plain
-        return self.short_side is None or isinstance(picture, Jpeg)
+        return True
 
     def _jpeg(self, pixels: Pixels) -> bytes:
         space, sampling = ("GRAY", "Gray") if pixels.shape[2] == 1 else ("RGB", "420")
@@ -85,8 +85,10 @@ def pack(source: Source, out: Path, conversion: Conversion, threads: int | None 
     size = estimate_size(source, conversion, workers)
     say(f"{len(source):,} files will take about {size / 1e6:,.1f} MB.")
     folder = next(parent for parent in out.absolute().parents if parent.exists())
-    written = sum(part.stat().st_size for part in folder.glob("*.partial") if part.stem == out.name)
-    if size > (free := shutil.disk_usage(folder).free) + written:
+    partial = work_path(out, "partial")
+    written = partial.stat().st_size if partial.exists() else 0
+    free = shutil.disk_usage(folder).free
+    if size > free + written:
         raise UserError(f"{folder} has only {free / 1e6:,.1f} MB free. Make room, or lower --short-side.")
     layout: Layout = BetonLayout() if beton else PackLayout()
     return write_records(source, out, layout, conversion, repr(conversion), workers)

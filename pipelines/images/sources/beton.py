@@ -8,7 +8,7 @@ import json
 import struct
 import zlib
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,7 +42,7 @@ class Note(Description):
     names: list[str]
 
 
-def _row_type(kinds: list[int]) -> np.dtype[Any]:
+def _row_type(kinds: list[int]) -> np.dtype[np.void]:
     return np.dtype([("", ENTRIES[kind]) for kind in kinds], align=True)
 
 
@@ -126,7 +126,7 @@ class BetonLayout:
     def payload(self, record: bytes) -> bytes:
         return record[RAW_HEADER.size :] if record.startswith(RAW_MAGIC) else record
 
-    def finish(self, file: BinaryIO, records: NDArray[Any], source: Source) -> None:
+    def finish(self, file: BinaryIO, records: NDArray[np.void], source: Source) -> None:
         names = [source.name(image) for image in records["image"].tolist()]
         note = zlib.compress(json.dumps({"names": names, **describe(source, records["image"])}).encode(), 1)
         file.write(note + NOTE_END.pack(NOTE_MAGIC, NOTE_VERSION, len(note)))

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .base import Source, Split, select
+from .joined import prefixed
 from .labels import UNLABELLED
-from .opening import Paths, join, open_parts
+from .opening import Paths, join, name_prefix, open_parts
 from .skipped import describe_left_out, examples
 
 UNKNOWN_CLASSES = "held-out images of classes that the training split lacks"
@@ -84,15 +85,21 @@ def _describe(source: Source) -> str:
 
 def open_dataset(paths: Paths, val: Paths | None = None, label_column: str | None = None) -> Dataset:
     """The images to train on, and those to score on: `val`, or else the data's own val or test split."""
-    return divide(open_parts(paths, label_column), open_parts(val, label_column) if val else None)
+    return _divide(open_parts(paths, label_column), open_parts(val, label_column) if val else None)
 
 
-def divide(parts: Sequence[Source], val_parts: Sequence[Source] | None = None) -> Dataset:
+def open_whole(paths: Paths, label_column: str | None = None) -> tuple[Source, Dataset]:
+    """The images of all splits, and the account of them."""
+    parts = open_parts(paths, label_column)
+    return join(parts), _divide(parts)
+
+
+def _divide(parts: Sequence[Source], val_parts: Sequence[Source] | None = None) -> Dataset:
     splits = _by_split(parts)
     train_name = str(min(splits))
     train = splits.pop(min(splits))
     held_out = {str(split): source for split, source in splits.items()}
-    left_out = _merged([join(parts)] + ([join(val_parts)] if val_parts else []))
+    left_out = _merged([*parts, *(val_parts or [])])
 
     if val_parts:
         given = _by_split(val_parts)
@@ -124,10 +131,12 @@ def _by_split(parts: Sequence[Source]) -> dict[Split, Source]:
 
 
 def _merged(sources: Sequence[Source]) -> dict[str, list[str]]:
+    """What several sources left out, each name with its source's path."""
     left_out: dict[str, list[str]] = {}
     for source in sources:
+        prefix = name_prefix(source) if len(sources) > 1 else ""
         for reason, names in source.left_out.items():
-            left_out.setdefault(reason, []).extend(names)
+            left_out.setdefault(reason, []).extend(prefixed(prefix, name) for name in names)
     return left_out
 
 

@@ -1,10 +1,12 @@
 """Opening a folder: which of its files are the data, and what labels it keeps for them."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from .base import Source, is_image_name
 from .folder import Files, walk
 from .layout import arranged
+from .own_files import OWN_FILES, own_files
 from .parquets import NoImageColumn
 from .shards import is_shard_name, open_shards
 from .skipped import leave_out_hidden, leave_out_unread
@@ -16,12 +18,9 @@ BESIDE_IMAGES = "archives beside the images (give one by name to read it)"
 
 def open_folder(folder: Path, label_column: str | None) -> Source:
     hidden: list[str] = []
-    images: list[str] = []
-    others: list[str] = []
-    for name in walk(str(folder), bool, hidden):
-        (images if is_image_name(name) else others).append(name)
-    shards = [name for name in others if is_shard_name(name)]
-    others = [name for name in others if not is_shard_name(name)]
+    names = list(walk(str(folder), bool, hidden))
+    own = own_files(folder, names)
+    images, shards, tables, others = _by_kind(name for name in names if name not in own)
 
     source = _shards_if_larger(folder, shards, len(images), label_column)
     if source is None:
@@ -29,9 +28,28 @@ def open_folder(folder: Path, label_column: str | None) -> Source:
         source.leave_out(BESIDE_IMAGES, shards)
     else:
         source.leave_out(BESIDE_SHARDS, images)
-    leave_out_unread(source, others)
+    leave_out_unread(source, tables + others)
     leave_out_hidden(source, hidden)
+    source.leave_out(OWN_FILES, sorted(own))
     return source
+
+
+def _by_kind(names: Iterable[str]) -> tuple[list[str], list[str], list[str], list[str]]:
+    """Images, shards, tables of labels, and the rest."""
+    images = []
+    shards = []
+    tables = []
+    others = []
+    for name in names:
+        if is_image_name(name):
+            images.append(name)
+        elif is_shard_name(name):
+            shards.append(name)
+        elif name.endswith("metadata.csv"):
+            tables.append(name)
+        else:
+            others.append(name)
+    return images, shards, tables, others
 
 
 def _shards_if_larger(folder: Path, shards: list[str], loose_images: int, label_column: str | None) -> Source | None:

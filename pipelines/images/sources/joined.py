@@ -28,7 +28,7 @@ class Joined(Source):
             self.splits = np.concatenate([_splits(part) for part in parts])
         for part, prefix in zip(parts, prefixes, strict=True):
             for reason, names in part.left_out.items():
-                self.leave_out(reason, [_prefixed(prefix, name) for name in names])
+                self.leave_out(reason, [prefixed(prefix, name) for name in names])
 
     def _locate(self, image: int) -> tuple[int, int]:
         """The part, and the image's id in it."""
@@ -37,7 +37,7 @@ class Joined(Source):
 
     def name(self, image: int) -> str:
         part, own_id = self._locate(image)
-        return _prefixed(self._prefixes[part], self._parts[part].name(own_id))
+        return prefixed(self._prefixes[part], self._parts[part].name(own_id))
 
     def read(self, image: int) -> bytes:
         part, own_id = self._locate(image)
@@ -51,7 +51,7 @@ class Joined(Source):
         return b"".join(part.names_and_labels() for part in self._parts)
 
 
-def _prefixed(prefix: str, name: str) -> str:
+def prefixed(prefix: str, name: str) -> str:
     return name if name.startswith("/") else prefix + name
 
 

@@ -14,12 +14,11 @@ from .folder import Files
 from .joined import Joined
 from .labels import folder_labels, number_classes, printable, rename_classes, stated_classes
 from .layout import arranged
-from .listing import open_listing
 from .pack import MAGIC, Pack, RecordFile
 from .shards import is_shard_name, open_shards
 from .skipped import describe_left_out
 
-LISTING_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list", ".txt.gz", ".csv.gz", ".tsv.gz")
+LISTING_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list", ".jsonl", ".ndjson", ".txt.gz", ".csv.gz", ".tsv.gz")
 REPEATED = "given more than once"
 
 Paths = str | Path | Sequence[str | Path]
@@ -27,8 +26,10 @@ Paths = str | Path | Sequence[str | Path]
 
 def existing_paths(where: Paths) -> list[Path]:
     paths = [Path(path).expanduser() for path in ([where] if isinstance(where, str | Path) else where)]
+    if not paths:
+        raise UserError("No path to any data was given.")
     for path in paths:
-        if not path.exists():
+        if not os.path.exists(path):  # noqa: PTH110 (never raises)
             raise UserError(f"{path} does not exist.")
     return paths
 
@@ -58,7 +59,12 @@ def open_parts(where: Paths, label_column: str | None) -> list[Source]:
 def join(parts: Sequence[Source]) -> Source:
     if len(parts) == 1:
         return parts[0]
-    return Joined(parts[0].path, parts, [os.path.join(_base(part), "") for part in parts])  # noqa: PTH118
+    return Joined(parts[0].path, parts, [name_prefix(part) for part in parts])
+
+
+def name_prefix(part: Source) -> str:
+    """What tells the part's names from those of other parts."""
+    return f"{_base(part)}/".removeprefix("./")
 
 
 def _base(part: Source) -> Path:
@@ -69,10 +75,16 @@ def _base(part: Source) -> Path:
 
 
 def _without_repeats(parts: list[Source]) -> list[Source]:
-    """A file that an earlier path gave, such as by a folder above it, is used once."""
+    """A file that an earlier path gave, such as by a folder above it, is used once.
+
+    Images that are given one by one all stay, so that the rows of their embeddings match.
+    """
     seen: set[str] = set()
     kept = []
     for part in parts:
+        if is_image_name(part.path.name) and part.path.is_file():
+            kept.append(part)
+            continue
         base = _base(part).resolve()
         names = part.names()
         locations = [os.path.normpath(os.path.join(base, name)) for name in names]  # noqa: PTH118 (pathlib is slow)
@@ -96,6 +108,8 @@ def open_file(path: Path, label_column: str | None) -> Source:
     """A list, a pack or an image, with its labels as they stand."""
     name = path.name.lower()
     if name.endswith(LISTING_SUFFIXES):
+        from .listing import open_listing  # loads pyarrow, which folders and packs do without
+
         return open_listing(path, label_column)
     if name.endswith(".beton"):
         return Beton(path)

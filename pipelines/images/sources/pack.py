@@ -111,6 +111,7 @@ class Pack(RecordFile):
         self._names_start = self._index_start + count * INDEX.itemsize
         names_end = self._names_start + name_bytes
         self.read_description(json.loads(self.bytes_at(names_end, length - names_end)))
+        self._stored_classes = self.classes
 
     def _entry(self, image: int) -> Entry:
         return Entry(*ENTRY.unpack(self.bytes_at(self._index_start + int(image) * ENTRY.size, ENTRY.size)))
@@ -135,7 +136,8 @@ class Pack(RecordFile):
         return self.table(self._index_start, len(self), INDEX, "size").astype(np.int64)
 
     def fingerprint(self) -> str:
-        return f"{self._crc:08x}"
+        """The index's checksum covers every record, but not labels that were changed after opening."""
+        return f"{self._crc:08x}" if self.classes == self._stored_classes else super().fingerprint()
 
 
 def _checksum(parts: Iterable[bytes], count: int, name_bytes: int) -> int:
@@ -164,7 +166,7 @@ class PackLayout:
     def payload(self, record: bytes) -> bytes:
         return record
 
-    def finish(self, file: BinaryIO, records: NDArray[Any], source: Source) -> None:
+    def finish(self, file: BinaryIO, records: NDArray[np.void], source: Source) -> None:
         names = [os.fsencode(source.name(image)) for image in records["image"].tolist()]
         index = np.zeros(len(records), INDEX)
         for column in ("offset", "size", "crc"):

@@ -8,7 +8,7 @@ from ....common.errors import UserError
 from ....common.workers import Workers
 from ...randomness import sample_ids
 from .base import Source, is_image_name
-from .dataset import Dataset
+from .dataset import Dataset, open_dataset
 from .folder import Files, walk
 from .labels import folder_labels
 from .opening import existing_paths, open_file
@@ -25,22 +25,29 @@ def describe_change(stored: str, current: str) -> str:
     return "its images or their labels differ"
 
 
-def as_first_read(paths: Sequence[Path], val: Path | None, stored: str) -> Dataset | None:
-    """The data as a run with a one-part fingerprint read it, if it is unchanged.
+def open_for_run(paths: Sequence[Path], val: Path | None, stored: str | None) -> tuple[Dataset, str | None]:
+    """The data for a new run, or for one that `stored` a fingerprint. That comes back if it was found to hold."""
+    dataset = open_dataset(paths, val)
+    if stored is None or "-" in stored or len(paths) > 1:
+        return dataset, None
+    if isinstance(dataset.train, Pack) and dataset.train.fingerprint() == stored:
+        return dataset, None
+    earlier = _as_first_read(paths[0], val, stored)
+    return (earlier, stored) if earlier else (dataset, None)
+
+
+def _as_first_read(path: Path, val: Path | None, stored: str) -> Dataset | None:
+    """The data as version 0.1.0 read it, if it still has the one-part fingerprint that this version stored.
 
     Such a run took every image below a folder, with the first folders as its classes. It can only go on with the
     same images in the same order.
     """
-    if "-" in stored or len(paths) > 1:
-        return None
     try:
-        train = _plain(paths[0])
+        train = _plain(path)
     except UserError:
         return None
     if not len(train) or _one_part_fingerprint(train) != stored:
         return None
-    if isinstance(train, Pack) and train.states_splits:
-        return None  # packs have fingerprints of one part to this day
     return Dataset(train, _plain(val) if val else None, "--val")
 
 
