@@ -20,9 +20,9 @@ CHANGES = ("images were added, removed, renamed or relabelled", "files changed i
 def describe_change(stored: str, current: str) -> str:
     """From the first part in which two of Source.fingerprint differ."""
     parts = zip(CHANGES, stored.split("-"), current.split("-"), strict=False)
-    if stored.count("-") == current.count("-") > 0:
-        return next((change for change, before, now in parts if before != now), "nothing changed")
-    return "its images or their labels differ"
+    changes = [change for change, before, now in parts if before != now]
+    is_comparable = "-" in stored and "-" in current
+    return "other names, labels or contents" + (f": {changes[0]}" if is_comparable and changes else "")
 
 
 def open_for_run(paths: Sequence[Path], val: Path | None, stored: str | None) -> tuple[Dataset, str | None]:
