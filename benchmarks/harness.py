@@ -110,7 +110,8 @@ def compare(calls: Mapping[str, Callable[[], Any]], rounds: int, items: int = 1,
     peaks = dict.fromkeys(calls, 0.0)
 
     def timed(name: str) -> None:
-        started, count = _settle(), 0
+        started = _settle()
+        count = 0
         while not count or _settle() - started < SHORTEST_TURN:
             calls[name]()
             count += 1
@@ -151,7 +152,9 @@ class _Racer:
     """A contender that runs for ever in its own process group, and is frozen outside its turns."""
 
     def __init__(self, name: str, racer: Callable[[Tick], None], context: Any) -> None:
-        self.name, self.rates, self.peak = name, [], 0.0
+        self.name = name
+        self.rates: list[float] = []
+        self.peak = 0.0
         self._progress = context.Array("q", 2)
         self._process = context.Process(target=_run_racer, args=(racer, self._progress))
         self._process.start()
@@ -163,7 +166,8 @@ class _Racer:
         self.signal(signal.SIGCONT)
         while progress[1] < settled and self._process.is_alive():
             time.sleep(0.001)
-        (items, first), started = progress[:], time.perf_counter()
+        items, first = progress[:]
+        started = time.perf_counter()
         while time.perf_counter() - started < seconds or progress[1] < first + ticks:
             if not self._process.is_alive():
                 sys.exit(f"{self.name} failed.")
@@ -173,19 +177,33 @@ class _Racer:
             time.sleep(0.002)
         self.signal(signal.SIGSTOP)
         rate = (progress[0] - items) / (time.perf_counter() - started)
-        tree = [process := psutil.Process(self._process.pid), *process.children(recursive=True)]
-        self.peak = max(self.peak, sum(each.memory_full_info().pss for each in tree) / 1e6)
+        process = psutil.Process(self._process.pid)
+        with suppress(psutil.NoSuchProcess):  # the compiler's helpers come and go
+            tree = [process, *process.children(recursive=True)]
+            self.peak = max(self.peak, sum(each.memory_full_info().pss for each in tree) / 1e6)
         return rate
 
     def signal(self, number: int) -> None:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, number)
 
+    def end(self) -> None:
+        self.signal(signal.SIGKILL)
+        self._process.kill()  # it may not have made its group yet
+        self._process.join()
+
 
 def race(
-    racers: Mapping[str, Callable[[Tick], None]], rounds: int, seconds: float, preload: Iterable[str] = ()
+    racers: Mapping[str, Callable[[Tick], None]],
+    rounds: int,
+    seconds: float,
+    preload: Iterable[str] = (),
+    warmup: int = CORES,
 ) -> Figures:
-    """Steady rates of pipelines that work ahead. Each has the machine in its turn, and is frozen otherwise."""
+    """Steady rates of pipelines that work ahead. Each has the machine in its turn, and is frozen otherwise.
+
+    `warmup` batches go untimed, to use up what was prefetched during start-up.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "torchvision", *filter(installed, preload)])
     running = []
@@ -194,13 +212,13 @@ def race(
             print(f"starting {name}", file=sys.stderr)
             running.append(_Racer(name, racer, context))
             running[-1].turn(0, 2)  # start-up and compilation
-            running[-1].turn(seconds / 3, CORES)
+            running[-1].turn(seconds / 3, warmup)
         for _ in range(rounds):
             for each in running:
                 each.rates.append(each.turn(seconds, CORES))
     finally:
         for each in running:
-            each.signal(signal.SIGKILL)
+            each.end()
     return {each.name: _figures(each.rates, peak_mb=each.peak) for each in running}
 
 
@@ -214,7 +232,8 @@ def report(cases: Mapping[str, Figures], as_json: bool, **more: Any) -> None:
     """`ratios` is our speed over the fastest peer's. Contenders whose names start with ours are not peers."""
     ratios = {}
     for case, figures in cases.items():
-        if peers := [each["per_second"] for name, each in figures.items() if not name.startswith(OURS)]:
+        peers = [each["per_second"] for name, each in figures.items() if not name.startswith(OURS)]
+        if peers and OURS in figures:
             ratios[case] = figures[OURS]["per_second"] / max(peers)
     if as_json:
         print(json.dumps({"hardware": hardware(), "cases": cases, "ratios": ratios, **more}))
@@ -224,10 +243,10 @@ def report(cases: Mapping[str, Figures], as_json: bool, **more: Any) -> None:
         print(f"\n{case}" + (f": {ratios[case]:.2f}× the fastest peer" if case in ratios else ""))
         for name, each in figures.items():
             speed = f"{each['ms']:10,.2f} ms" if "ms" in each else f"{each['per_second']:10,.0f} /s"
-            ours = figures[OURS]["per_second"] / each["per_second"]
-            print(
-                f"  {name:<24}{speed}  spread {each['spread']:4.0%}  peak {each['peak_mb']:8,.1f} MB  ours {ours:6.2f}×"
-            )
+            line = f"  {name:<28}{speed}  spread {each['spread']:4.0%}  peak {each['peak_mb']:8,.1f} MB"
+            if OURS in figures:
+                line += f"  ours {figures[OURS]['per_second'] / each['per_second']:6.2f}×"
+            print(line)
     for name, value in more.items():
         print(f"\n{name}: {json.dumps(value)}")
 

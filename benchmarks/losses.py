@@ -6,13 +6,17 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from gpu_plan import QUEUE, SINKHORN
 from torch import Tensor
 
 import harness
 from harness import OURS
 from viewmill.methods import ops
 
-TEMPERATURE, EPSILON, WIDTH, PROTOTYPES = 0.1, 0.05, 128, 3000
+TEMPERATURE = 0.1
+EPSILON = 0.05
+WIDTH = 128
+PROTOTYPES = 3000
 Calls = dict[str, Callable[[], Any]]
 
 
@@ -42,11 +46,9 @@ def plain_sinkhorn(scores: Tensor) -> Tensor:
 def queue_infonce(variants: Callable[..., dict[str, Any]]) -> Calls:
     from lightly.loss import NTXentLoss
 
-    queries, keys, queue = (
-        random(256, WIDTH).requires_grad_(),
-        random(256, WIDTH),
-        ops.Queue(65536, WIDTH).to(harness.device()),
-    )
+    queries = random(256, WIDTH).requires_grad_()
+    keys = random(256, WIDTH)
+    queue = ops.Queue(65536, WIDTH).to(harness.device())
     queue.push(ops.unit(random(65536, WIDTH)))
 
     def fused(queries: Tensor, keys: Tensor) -> Tensor:
@@ -61,9 +63,10 @@ def queue_infonce(variants: Callable[..., dict[str, Any]]) -> Calls:
         )
         return -logits.log_softmax(1)[:, 0].mean()
 
-    logits, peer = (random(256, 65536), NTXentLoss(TEMPERATURE, memory_bank_size=(65536, WIDTH)).to(harness.device()))
+    logits = random(256, 65536)
+    peer = NTXentLoss(TEMPERATURE, memory_bank_size=(65536, WIDTH)).to(harness.device())
     floor = {f"{OURS}: its 2 products": lambda: torch.mm(queries.detach(), queue.slots.T, out=logits) @ queue.slots}
-    return with_gradient({OURS: fused, "lightly": peer, **variants(plain)}, queries, keys) | floor
+    return with_gradient({OURS: fused, **variants(peer, "lightly"), **variants(plain)}, queries, keys) | floor
 
 
 def sinkhorn(variants: Callable[..., dict[str, Any]]) -> Calls:
@@ -72,7 +75,7 @@ def sinkhorn(variants: Callable[..., dict[str, Any]]) -> Calls:
     scores = cosines(4096)
     return {
         name: partial(call, scores)
-        for name, call in {OURS: ops.sinkhorn, "lightly": peer, **variants(plain_sinkhorn)}.items()
+        for name, call in {OURS: ops.sinkhorn, **variants(peer, "lightly"), **variants(plain_sinkhorn)}.items()
     }
 
 
@@ -86,7 +89,7 @@ def nt_xent(variants: Callable[..., dict[str, Any]]) -> Calls:
 
     losses = {
         OURS: partial(ops.nt_xent, temperature=TEMPERATURE),
-        "lightly": NTXentLoss(TEMPERATURE),
+        **variants(NTXentLoss(TEMPERATURE), "lightly"),
         **variants(plain),
     }
     return with_gradient(losses, random(4096, WIDTH).requires_grad_(), random(4096, WIDTH).requires_grad_())
@@ -100,24 +103,23 @@ def swav_loss(variants: Callable[..., dict[str, Any]]) -> Calls:
         return ops.swapped_loss(scores, torch.stack([ops.sinkhorn(view) for view in scores[:2]]), TEMPERATURE)
 
     def plain(scores: Tensor) -> Tensor:
-        codes, logs = (
-            [plain_sinkhorn(view) for view in scores[:2].detach()],
-            (scores / TEMPERATURE).log_softmax(2).unbind(),
-        )
+        codes = [plain_sinkhorn(view) for view in scores[:2].detach()]
+        logs = (scores / TEMPERATURE).log_softmax(2).unbind()
         return (
             -sum((codes[given] * logs[view]).sum(1).mean() for given in range(2) for view in range(8) if view != given)
             / 14
         )
 
-    scores, peer = cosines(8, 256).requires_grad_(), SwaVLoss(TEMPERATURE)
+    scores = cosines(8, 256).requires_grad_()
+    peer = SwaVLoss(TEMPERATURE)
     views = [view.detach().requires_grad_() for view in scores]
     ours = with_gradient({OURS: fused, **variants(plain)}, scores)
-    return ours | with_gradient({"lightly": lambda *views: peer(list(views[:2]), list(views[2:]))}, *views)
+    return ours | with_gradient(variants(lambda *views: peer(list(views[:2]), list(views[2:])), "lightly"), *views)
 
 
 CASES = {
-    "queue InfoNCE, 256x65536x128": queue_infonce,
-    "Sinkhorn, 4096x3000": sinkhorn,
+    QUEUE: queue_infonce,
+    SINKHORN: sinkhorn,
     "NT-Xent, batch 4096": nt_xent,
     "SwAV loss, 8 crops": swav_loss,
 }
@@ -126,8 +128,8 @@ CASES = {
 def main() -> None:
     options = harness.parser(__doc__, CASES).parse_args()
 
-    def variants(plain: Callable[..., Tensor]) -> dict[str, Any]:
-        return {"plain": plain} | ({} if options.quick else {"plain, compiled": torch.compile(plain)})
+    def variants(loss: Callable[..., Tensor], name: str = "plain") -> dict[str, Any]:
+        return {name: loss} if options.quick else {name: loss, f"{name}, compiled": torch.compile(loss)}
 
     torch.manual_seed(0)
     results = {

@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader
 
 from harness import CORES, Tick, device
 
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
 Crop = tuple[int, tuple[float, float]]  # size, and the range of its area
 TWO_VIEWS: list[Crop] = [(224, (0.08, 1.0))] * 2
 MULTI_CROP: list[Crop] = [(224, (0.14, 1.0))] * 2 + [(96, (0.05, 0.14))] * 6
@@ -33,7 +34,8 @@ class Job:
 
 class Samples(torch.utils.data.Dataset):
     def __init__(self, files: list[str], load: Callable[[str], Any]) -> None:
-        self.files, self.load = files, load
+        self.files = files
+        self.load = load
 
     def __len__(self) -> int:
         return len(self.files)
@@ -99,9 +101,8 @@ def albumentations(job: Job, tick: Tick) -> None:
 
     def load(file: str) -> list[torch.Tensor]:
         image = cv2.imread(file, cv2.IMREAD_COLOR_RGB)
-        return [
-            torch.from_numpy(chain(image=image)["image"]) for chain in chains
-        ]  # left channels-last, which is cheaper
+        # The views are left channels-last, which is cheaper.
+        return [torch.from_numpy(chain(image=image)["image"]) for chain in chains]
 
     drain(epochs(job, load), job, tick)
 
@@ -123,7 +124,8 @@ def kornia(job: Job, tick: Tick) -> None:
     import cv2
     from torchvision.transforms import v2
 
-    crops, chain = [v2.RandomResizedCrop(size, area) for size, area in job.crops], kornia_chain()
+    crops = [v2.RandomResizedCrop(size, area) for size, area in job.crops]
+    chain = kornia_chain()
 
     def load(file: str) -> list[torch.Tensor]:
         image = torch.from_numpy(cv2.imread(file, cv2.IMREAD_COLOR_RGB)).permute(2, 0, 1)

@@ -28,7 +28,8 @@ from viewmill.pipelines.images.views import Blur, Jitter, View, by_resolution
 from viewmill.pipelines.order import Order
 
 tune_process()  # as the command line does; the peers gain from it too
-CAMERA_SIZE, CAMERA_PICTURES = (4000, 3000), 12
+CAMERA_SIZE = (4000, 3000)
+CAMERA_PICTURES = 12
 CHAIN = {
     "jitter": Jitter(p=0.8, brightness=0.8, contrast=0.8, saturation=0.8, hue=0.2),
     "grey": 0.2,
@@ -92,7 +93,8 @@ def racers(job: Job, chosen: list[str], scaling: bool) -> dict[str, Any]:
 
 def camera_pictures(source: Source, folder: Path) -> None:
     """Mosaics of the photos, each enlarged to 1000×750: about 2.5 MB at quality 92, as phones write."""
-    (width, height), tile = CAMERA_SIZE, count()
+    width, height = CAMERA_SIZE
+    tile = count()
     for number in range(CAMERA_PICTURES):
         mosaic = Image.new("RGB", CAMERA_SIZE)
         for left, top in np.ndindex(4, 4):
@@ -106,10 +108,13 @@ def camera_pictures(source: Source, folder: Path) -> None:
 
 def prepare(kind: str, data: Path, scratch: Path) -> dict[str, Any]:
     """The files of a kind as each contender reads them. A pack and the loose files hold the same bytes."""
-    source, folder, packed = open_source(data), scratch / kind, None
+    source = open_source(data)
+    folder = scratch / kind
+    packed = None
     folder.mkdir()
     if kind == "small":
-        pack(source, packed := scratch / "small.pack", Conversion(short_side=256))
+        packed = scratch / "small.pack"
+        pack(source, packed, Conversion(short_side=256))
         small = open_source(packed)
         for image in range(len(small)):
             (folder / f"{image:08d}.jpg").write_bytes(small.read(image))
@@ -121,38 +126,37 @@ def prepare(kind: str, data: Path, scratch: Path) -> dict[str, Any]:
             picture.thumbnail((80, 80) if kind == "thumbnails" else picture.size)
             picture.save(folder / f"{image}.{'jpg' if kind == 'thumbnails' else kind}")
     source = source if kind == "originals" else open_source(folder)
-    pack(source, beton := scratch / f"{kind}.beton", Conversion(format="beton"))
+    beton = scratch / f"{kind}.beton"
+    pack(source, beton, Conversion(format="beton"))
     files = [str(source.path.absolute() / source.name(image)) for image in range(len(source))]
     return {"files": files * -(-EPOCH_ENTRIES // len(files)), "beton": beton, "pack": packed}
 
 
 def colour_chain(data: Path, rounds: int) -> tuple[Figures, float]:
     """From crops to a batch of views, on one core each or on the GPU; and our largest difference from Kornia."""
-    device, source, view = harness.device(), open_source(data), View(size=224, **CHAIN)
+    device = harness.device()
+    source = open_source(data)
+    view = View(size=224, **CHAIN)
     batch = 512 if device.type == "cuda" else 64
     feed = ImageFeed(source, [view], IMAGENET, device, loading=Loading(resident=False))
     (crops,) = feed.loader.crops([plan_step(RepeatedOrder(len(source), EPOCH_ENTRIES, batch), [view], 0)])
-    fused, portable = (
-        partial(
-            Augment(
-                by_resolution([view])[0],
-                IMAGENET.format,
-                IMAGENET.statistics,
-                device,
-                backend=backend,
-                workers=Workers(1),
-            ),
-            crops.pixels[0],
-            crops.plan.colours,
-        )
-        for backend in ("fused", "kornia")
-    )
-    planar, chain = crops.pixels[0][0].permute(0, 3, 1, 2).contiguous(), peers.kornia_chain()
-    calls, threads = {OURS: fused, "kornia": lambda: chain(planar / 255)}, torch.get_num_threads()
+    (resolution,) = by_resolution([view])
+
+    def colouring(backend: Any) -> Any:
+        augment = Augment(resolution, IMAGENET.format, IMAGENET.statistics, device, backend=backend, workers=Workers(1))
+        return partial(augment, crops.pixels[0], crops.plan.colours)
+
+    fused = colouring("fused")
+    portable = colouring("kornia")
+    planar = crops.pixels[0][0].permute(0, 3, 1, 2).contiguous()
+    chain = peers.kornia_chain()
+    calls = {OURS: fused, "kornia": lambda: chain(planar / 255)}
+    threads = torch.get_num_threads()
     if harness.installed("albumentations"):
         import albumentations
 
-        compose, images = (albumentations.Compose(peers.albumentations_chain()), crops.pixels[0][0].cpu().numpy())
+        compose = albumentations.Compose(peers.albumentations_chain())
+        images = crops.pixels[0][0].cpu().numpy()
         out = np.empty(images.shape, np.float32)
         calls["albumentations"] = lambda: [
             np.copyto(place, compose(image=image)["image"]) for place, image in zip(out, images, strict=True)
@@ -172,8 +176,11 @@ def main() -> None:
     chosen = options.peers or [name for name in PEER_MODULES if not (options.quick and name in LOADERS)]
     data = options.data or harness.shared_images("photos")
     cases = options.cases or (["originals, 2x224", COLOUR] if options.quick else [*RACES, COLOUR])
-    rounds, seconds = (3, 1.0) if options.quick else (5, 1.5)
-    results, more, prepared = {}, {}, {}
+    rounds = 3 if options.quick else 5
+    seconds = 1.0 if options.quick else 1.5
+    results = {}
+    more = {}
+    prepared = {}
     with tempfile.TemporaryDirectory() as scratch:
         for case in (case for case in cases if case in RACES):
             kind, crops = RACES[case]

@@ -12,23 +12,29 @@ from itertools import count
 import harness
 import training
 from viewmill import api
-from viewmill.engine.config import load_config
+from viewmill.engine.configure import load_config
 from viewmill.evaluation.features import LabelledPair
 from viewmill.evaluation.knn import knn_accuracy
 from viewmill.models.encoders.images import IMAGENET, ImageEncoder, load_image_encoder
 from viewmill.models.vision import Architecture
 from viewmill.pipelines.images.sources import open_source
 
-RECIPE, RAMP, GROWTH = "simclr-tiny", {"first": 0.5, "until": 0.6}, 1.3
+RECIPE = "simclr-tiny"
+RAMP = {"first": 0.5, "until": 0.6}
+GROWTH = 1.3  # of the steps, from one try to the next
 
 
 def main() -> None:
     from lightly.transforms import SimCLRTransform
 
     options = harness.parser(__doc__, [], "cifar10").parse_args()
-    data, (config, _) = options.data or harness.shared_images("cifar10"), load_config(RECIPE)
-    seconds, source, view = 5 if options.quick else 600, open_source(data / "train"), config.views["both"]
-    pair, seen = LabelledPair(source, open_source(data / "test")), []
+    data = options.data or harness.shared_images("cifar10")
+    config, _ = load_config(RECIPE)
+    view = config.views["both"]
+    seconds = 5 if options.quick else 600
+    source = open_source(data / "train")
+    pair = LabelledPair(source, open_source(data / "test"))
+    seen: list[int] = []
 
     def knn(encoder: ImageEncoder) -> float:
         features = pair.embed(encoder, harness.device(), 2000 if options.quick else None)
@@ -42,11 +48,13 @@ def main() -> None:
     target = knn(ImageEncoder(backbone, Architecture(config.backbone), replace(IMAGENET, size=32, centre_share=1)))
     results = {"lightly": {"seconds": seconds, "epochs": sum(seen) / len(source), "knn": target}}
     for attempt in count(1):
-        steps, started = round(len(seen) * GROWTH**attempt), time.perf_counter()
+        steps = round(len(seen) * GROWTH**attempt)
+        started = time.perf_counter()
         with tempfile.TemporaryDirectory() as run:
             api.train(RECIPE, data / "train", run, steps=steps, ramp=RAMP, monitor={"evaluations": 0})
             ours = {"seconds": time.perf_counter() - started, "epochs": steps * config.batch_size / len(source)}
-            results[f"viewmill, try {attempt}"] = ours = ours | {"knn": knn(load_image_encoder(run))}
+            ours["knn"] = knn(load_image_encoder(run))
+        results[f"viewmill, try {attempt}"] = ours
         if ours["knn"] >= target or ours["seconds"] > seconds:
             break
     ratios = {"time to accuracy": seconds / ours["seconds"]} if ours["knn"] >= target else {}

@@ -106,7 +106,7 @@ def _torch_threads() -> int:
 
 def start_accelerator(config: Config) -> tuple[Accelerator, str]:
     _refuse_unsupported_launch()
-    allow_triton(getattr(config, "triton", True))
+    allow_triton(config.triton)
     precision = choose_precision(config.precision)
     AcceleratorState._reset_state()  # it remembers the precision of an earlier run in this process
     accelerator = Accelerator(
@@ -154,9 +154,6 @@ class HostGroup:
         if self._group is not None:
             dist.all_gather_object(values, value, self._group)
         return values
-
-    highest = all_reduce_max
-    collect = all_gather
 
 
 class StopRequest:

@@ -1,6 +1,7 @@
 """The fused operations against slow, obvious formulas."""
 
 import copy
+import json
 import os
 import subprocess
 import sys
@@ -242,11 +243,14 @@ def test_whitening_evens_out_the_leading_directions():
     assert_close(white.T @ white / 1000, torch.eye(4), atol=0.05, rtol=0)
 
 
-def test_every_triton_kernel_compiles_for_ampere_and_hopper():
+def test_every_triton_kernel_compiles_within_each_cards_shared_memory():
     pytest.importorskip("triton")
+    # The most for one block, by compute capability, from the table in CUDA's programming guide.
+    kibibytes = {"80": 163, "86": 99, "89": 99, "90": 227}
     variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("compile_kernels.py")], env=variables, capture_output=True, text=True
-    )
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), *kibibytes]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.split() == ["sm_80", "sm_90"]
+    needed = json.loads(done.stdout)
+    for card, limit in kibibytes.items():
+        assert 0 < max(needed[card].values()) <= 1024 * limit, (card, needed[card])
