@@ -114,3 +114,43 @@ def test_a_newer_version_is_refused(folder, tmp_path):
     pack(open_source(folder), path := tmp_path / "data.pack", Conversion())
     path.write_bytes(b"VIEWMILL" + struct.pack("<I", 2) + path.read_bytes()[12:])
     assert "data.pack is a pack of version 2" in refusal("scan", path)
+
+
+def test_a_picture_that_needs_no_shrinking_keeps_its_bytes(tmp_path):
+    picture(0, 200, 200).save(tmp_path / "lines.png")
+    pack(open_source(tmp_path), tmp_path / "data.pack", Conversion(256))
+    assert open_source(tmp_path / "data.pack").read(0) == (tmp_path / "lines.png").read_bytes()
+
+
+def test_a_file_replaced_between_tries_is_named_and_packed_anew(tmp_path, monkeypatch, capsys):
+    (data := tmp_path / "data").mkdir()
+    for number in range(50):
+        Image.new("L", (4, 4), number).save(data / f"{number:02}.bmp")
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(pack_writer, "SYNC_SECONDS", 0)
+        patched.setattr(pack_writer, "publish", lambda *paths: 1 / 0)
+        pack(open_source(data), tmp_path / "data.pack", Conversion())
+    Image.new("L", (4, 4), 255).save(data / "17.bmp")
+    pack(open_source(data), tmp_path / "data.pack", Conversion())
+    assert "17.bmp has changed" in capsys.readouterr().err
+    packed = open_source(tmp_path / "data.pack")
+    assert [packed.read(image) for image in range(50)] == [path.read_bytes() for path in sorted(data.iterdir())]
+
+
+@pytest.mark.parametrize(("name", "kind"), [("data.pack", "viewmill"), ("data.beton", "beton")])
+def test_a_pack_that_is_cut_short_while_open_gives_a_message(folder, tmp_path, name, kind):
+    pack(open_source(folder), tmp_path / name, Conversion(format=kind))
+    source = open_source(tmp_path / name)
+    (tmp_path / name).write_bytes(b"")
+    assert source.labels[63] == 3
+    with pytest.raises(UserError, match="cut short"):
+        source.read(63)
+
+
+@pytest.mark.parametrize("conversion", [Conversion(raw=True), Conversion(20)])
+@pytest.mark.parametrize(("value", "dtype"), [(-1000, np.int16), (-0.375, np.float32), (100_000, np.int32)])
+def test_signed_and_float_values_are_packed_as_they_are(tmp_path, conversion, value, dtype):
+    tifffile.imwrite(tmp_path / "scan.tif", np.full((40, 40), value, dtype))
+    pack(open_source(tmp_path), tmp_path / "data.pack", conversion)
+    values = open_picture(open_source(tmp_path / "data.pack").read(0)).stored()[0].values
+    assert values.dtype == dtype and values == pytest.approx(value, rel=1e-6)

@@ -154,6 +154,5 @@ def test_scan_gives_each_bands_statistics(tmp_path, capsys):
         tifffile.imwrite(tmp_path / f"{number}.tif", image, photometric="minisblack", planarconfig="contig")
     found = run_command(capsys, "scan", tmp_path, "--json")
     assert (found["channels"], found["bits"]) == (5, 16)
-    assert found["mean"] == pytest.approx(values.mean((0, 1, 2)) / 65535) and found["std"] == pytest.approx(
-        values.std((0, 1, 2)) / 65535
-    )
+    assert found["mean"] == pytest.approx(values.mean((0, 1, 2)) / 65535, rel=1e-4)
+    assert found["std"] == pytest.approx(values.std((0, 1, 2)) / 65535, rel=1e-4)

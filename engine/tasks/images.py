@@ -22,7 +22,7 @@ from ...pipelines.order import Order, Sweep
 from ..run_record import stored_fingerprint
 from .base import Task
 from .image_scores import ImageScorer
-from .image_settings import ImageConfig, open_feed, preprocessing_for
+from .image_settings import ImageConfig, open_feed, preprocessing_for, settled_preprocessing
 
 
 class ImageTask(Task):
@@ -46,6 +46,7 @@ class ImageTask(Task):
         start = starting_weights(config.weights, config.backbone)
         if start:
             self.encoder = load_image_encoder(start, wanted, config.backbone, network)
+            self.encoder.preprocessing = settled_preprocessing(config, self.encoder.preprocessing)
             self.backbone.pretrained = True
         else:
             self.encoder = ImageEncoder.untrained(network or config.backbone or "resnet18", wanted)

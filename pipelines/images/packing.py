@@ -14,23 +14,26 @@ from ...common.files import refuse_existing, work_path
 from ...common.progress import say
 from ...common.workers import Workers
 from ..randomness import sample_ids
-from .decode import Jpeg, Picture, encode_raw, open_picture
+from .decode import Jpeg, encode_raw, open_picture
 from .pack_writer import Layout, Record, write_records
-from .pixels import RGB, BadImage, PixelFormat, Pixels
-from .resize.cpu import resize_box
+from .pixels import RGB, BadImage, PixelFormat
+from .shrink import shrunk
 from .sources import Source
 from .sources.beton import LONGEST_SIDE, BetonLayout
 from .sources.pack import PackLayout
+from .stored import Stored, Values
 from .survey import survey
 
 ESTIMATE_SAMPLE = 32
+LONGEST_JPEG_SIDE = 65500
 
 
 @dataclass(frozen=True)
 class Conversion:
     """With the defaults, every file's bytes are kept."""
 
-    short_side: int | None = None  # larger pictures shrink to this
+    short_side: int | None = None
+    """Larger pictures shrink to this."""
     raw: bool = False
     quality: int = 90
     format: Literal["viewmill", "beton"] = "viewmill"
@@ -38,48 +41,49 @@ class Conversion:
     def __call__(self, data: bytes) -> Record:
         picture = open_picture(data)
         reduction = max(min(picture.height, picture.width) / (self.short_side or math.inf), 1)
-        height, width = round(picture.height / reduction), round(picture.width / reduction)
+        height = round(picture.height / reduction)
+        width = round(picture.width / reduction)
         beton = self.format == "beton"
         if beton and max(height, width) > LONGEST_SIDE:
             raise BadImage(f"a .beton file holds no side over {LONGEST_SIDE} pixels")
-        if not self.raw and reduction == 1 and self._can_keep(picture):
-            picture.decode(reduction=8)  # only to find damage
+        is_plain_jpeg = isinstance(picture, Jpeg) and picture.is_plain
+        if not self.raw and reduction == 1 and (is_plain_jpeg or not beton):
+            picture.stored(reduction=8)  # only to find damage
             return Record(data, height, width)
 
-        # JPEG would cost deep and multi-band pictures their data, and a .beton of originals its exactness.
-        holds_as_jpeg = beton or (picture.bits == 8 and picture.channels in (1, 3))
-        as_jpeg = not self.raw and holds_as_jpeg and (self.short_side is not None or data.startswith(b"\xff\xd8"))
-        grey = as_jpeg and picture.channels == 1
-        pixels, factor = picture.decode((PixelFormat(1) if grey else RGB) if beton else None, reduction)
-        if reduction > 1:
-            whole = np.array([0, 0, picture.width / factor, picture.height / factor], np.float32)
-            pixels, large = np.empty((height, width, pixels.shape[2]), pixels.dtype), pixels
-            resize_box(large, whole, pixels)
-        fits_jpeg = max(height, width) <= 65500
-        return Record(self._jpeg(pixels) if as_jpeg and fits_jpeg else encode_raw(pixels), height, width)
+        # A picture that is neither shrunk nor a JPEG already stays exact.
+        may_lose = not self.raw and (reduction > 1 or data.startswith(b"\xff\xd8"))
+        as_jpeg = may_lose and max(height, width) <= LONGEST_JPEG_SIDE
+        stored = shrunk(picture, height, width)
+        if beton:
+            wanted = PixelFormat(1) if as_jpeg and picture.channels == 1 else RGB
+            stored = Stored(wanted.conform(stored))
+        elif picture.bits > 8 or picture.alpha or picture.channels not in (1, 3):
+            as_jpeg = False  # it would cost deep and multi-band pictures their data
+        return Record(self._jpeg(stored.values) if as_jpeg else encode_raw(stored), height, width)
 
-    def _can_keep(self, picture: Picture) -> bool:
-        if self.format == "beton":
-            return isinstance(picture, Jpeg) and picture.is_plain
-        return True
-
-    def _jpeg(self, pixels: Pixels) -> bytes:
-        space, sampling = ("GRAY", "Gray") if pixels.shape[2] == 1 else ("RGB", "420")
-        return simplejpeg.encode_jpeg(pixels, self.quality, space, sampling, fastdct=False)
+    def _jpeg(self, pixels: Values) -> bytes:
+        is_grey = pixels.shape[2] == 1
+        space = "GRAY" if is_grey else "RGB"
+        sampling = "Gray" if is_grey else "420"
+        return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), self.quality, space, sampling, fastdct=False)
 
 
 def estimate_size(source: Source, conversion: Conversion, workers: Workers) -> int:
-    results = [result for _, result in source.map(conversion, sample_ids(len(source), ESTIMATE_SAMPLE), workers)]
-    return int(len(source) * np.mean([0 if isinstance(each, BadImage) else len(each.data) for each in results]))
+    results = source.map(conversion, sample_ids(len(source), ESTIMATE_SAMPLE), workers)
+    sizes = [0 if isinstance(result, BadImage) else len(result.data) for _, result in results]
+    return int(len(source) * np.mean(sizes))
 
 
 def pack(source: Source, out: Path, conversion: Conversion, threads: int | None = None) -> int:
     """Write `out`, leaving out bad files, and return the number of images in it. Call it again to continue."""
     refuse_existing(out)
-    workers, beton = Workers(threads), conversion.format == "beton"
+    workers = Workers(threads)
+    beton = conversion.format == "beton"
     if beton != (out.suffix.lower() == ".beton"):
         raise UserError(f"{out}: a name ends in .beton if, and only if, the format is beton.")
-    if beton and (found := survey(source, workers).format) not in (RGB, PixelFormat(1)):
+    found = survey(source, workers).format if beton else RGB
+    if found not in (RGB, PixelFormat(1)):
         raise UserError(f"A .beton file holds 8-bit RGB, but this data is {found}. Use --format viewmill.")
 
     size = estimate_size(source, conversion, workers)

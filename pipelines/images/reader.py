@@ -12,6 +12,7 @@ from ..randomness import Purpose, derived_seed
 from .decode import Picture, open_picture
 from .pixels import BadImage, PixelFormat
 from .sources import Source
+from .strays import mention_stray
 
 Result = TypeVar("Result")
 STAND_IN_TRIES = 64
@@ -44,7 +45,10 @@ class Reader:
                 started = time.perf_counter()
                 content = data if data and candidate == image else self.source.read(candidate)
                 self.seconds.add("read", time.perf_counter() - started)
-                return candidate, work(open_picture(content))
+                picture = open_picture(content)
+                result = work(picture)
+                mention_stray(self.source, candidate, picture, self.format)
+                return candidate, result
             except BadImage as fault:
                 self._record(candidate, str(fault))
         raise UserError(f"No image in {self.source.path} can be read. {self.source.name(image)}: {self.bad[image]}.")

@@ -10,8 +10,9 @@ from ....common.errors import UserError
 from .base import Source, Split
 from .joined import Joined
 from .labels import rename_classes, stated_classes
-from .layout import OUTSIDE_SPLITS, arranged, named_split
+from .layout import OUTSIDE_SPLITS, arranged
 from .parquets import PARQUET_SUFFIXES, Parquets
+from .splits import named_split
 from .tars import TAR_SUFFIXES, Tars
 
 SHARD_SUFFIXES = TAR_SUFFIXES + PARQUET_SUFFIXES

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import IO, NamedTuple
 
 from .base import is_image_name
-from .layout import MASK_WORDS
+from .masks import MASK_WORDS
 
 SIDECAR_SUFFIXES = (".cls", ".json", ".txt")  # in the order in which their labels count
 SECONDARY_FIELDS = {*MASK_WORDS, "depth", "normal", "normals", "alpha", "thumb", "thumbnail"}
@@ -31,7 +31,10 @@ class Samples:
 
 def stated_label(name: str, file: IO[bytes]) -> str | None:
     if name.lower().endswith(".cls"):
-        return file.read().decode().strip()
+        label = file.read().decode("utf-8-sig").strip()
+        if "\0" in label:
+            raise ValueError("its label is not text")
+        return label
     if name.lower().endswith(".json"):
         fields = json.load(file)
         if isinstance(fields, dict) and fields.get("label") is not None:
