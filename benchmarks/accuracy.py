@@ -19,12 +19,13 @@ from torch import nn
 import harness
 from viewmill import api
 from viewmill.engine.checkpoints import read_latest
-from viewmill.engine.config import load_config
+from viewmill.engine.configure import load_config
 from viewmill.engine.recipes import recipe_names
 from viewmill.engine.step import section
 from viewmill.evaluation.clustering import agreement, best_clusters
-from viewmill.evaluation.features import LabelledPair, embed, untrained_baseline
-from viewmill.evaluation.knn import knn_accuracy
+from viewmill.evaluation.features import embed, untrained_baseline
+from viewmill.evaluation.knn import USUAL_K, knn_accuracy
+from viewmill.evaluation.pairs import LabelledPair
 from viewmill.models.encoders.images import ImageEncoder, load_image_encoder
 from viewmill.pipelines.images.sources import open_source
 
@@ -73,7 +74,7 @@ class Study:
         self, encoder: ImageEncoder, pair: LabelledPair, block: int | None = None, samples: int | None = None
     ) -> float:
         return knn_accuracy(
-            *pair.embed(encoder, self.device, self.samples or samples, block), temperature=encoder.knn_temperature
+            *pair.embed(encoder, self.device, self.samples or samples, block), USUAL_K, encoder.knn_temperature
         )
 
     def at_best_block(self, encoder: ImageEncoder) -> dict[str, float]:
@@ -93,7 +94,7 @@ class Study:
         """For a GPU."""
         small = {"batch_size": 16, "steps": 2} if self.shortened else {}
         started, name = time.perf_counter(), "cifar-200-epochs"
-        self.run(name, "simclr-cifar", epochs=200, cuda_graphs=True, **small)
+        self.run(name, "simclr-cifar", epochs=200, **small)
         seconds, published = time.perf_counter() - started, "84.8, by lightly, on the official pixels"
         return {
             "seconds": seconds,
@@ -123,7 +124,7 @@ class Study:
                 run
                 | {
                     "test_acc": agreement(clusters, new.labels)["acc"],
-                    "knn": knn_accuracy(train, test, temperature=0.1),
+                    "knn": knn_accuracy(train, test, USUAL_K, 0.1),
                 }
             )
         means = {name: statistics.mean(run[name] for run in runs) for name in runs[0]}

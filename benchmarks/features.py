@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import harness
 import peers
 from harness import CORES, OURS, Figures
-from viewmill.engine.config import load_config
+from viewmill.engine.configure import load_config
 from viewmill.engine.launch import DTYPES, choose_precision
 from viewmill.engine.process import tune_process
 from viewmill.engine.step import Stepper

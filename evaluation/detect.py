@@ -1,32 +1,33 @@
 """Detection: fine-tune torchvision's Faster R-CNN, or Mask R-CNN where there are masks, and score as COCO does."""
 
-import contextlib
-import io
 from collections import OrderedDict
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torchvision.models.detection import FasterRCNN, MaskRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
 
-from ..common.errors import import_extra
+from ..common.errors import UserError
 from ..models.backbone import Backbone
 from ..models.encoders.base import evaluating
 from ..models.encoders.images import ImageEncoder
 from ..models.norms import freeze_batch_norms
-from .annotations import Annotated
+from . import intervals
+from .annotations import Annotated, CocoObject
+from .average_precision import coco_mask, is_counted, mean_average_precision
 from .dense import read_picture
+from .intervals import Result
 from .supervised import fit, shuffled, trainable_copy
 
-INSTALL = "pip install pycocotools"
-coco, coco_eval, coco_mask = (import_extra(f"pycocotools.{part}", INSTALL) for part in ("coco", "cocoeval", "mask"))
 STRIDES = (4, 8, 16, 32)
 LEVELS = [str(stride) for stride in STRIDES]
-BATCH, HEAD_RATE, REGIONS = 2, 5e-4, 128
+BATCH = 2
+HEAD_RATE = 5e-4
+REGIONS = 128
 
 
 class Pyramid(nn.Module):
@@ -34,7 +35,8 @@ class Pyramid(nn.Module):
 
     def __init__(self, backbone: Backbone, example: Tensor) -> None:
         super().__init__()
-        self.backbone, self.out_channels = backbone, min(max(backbone.width // 4, 64), 256)
+        self.backbone = backbone
+        self.out_channels = min(max(backbone.width // 4, 64), 256)
         with evaluating(backbone):
             self.fpn = FeaturePyramidNetwork([level.shape[1] for level in self._levels(example)], self.out_channels)
 
@@ -48,14 +50,14 @@ class Pyramid(nn.Module):
         ]
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        return self.fpn(
-            OrderedDict(zip(LEVELS, self._levels(images.contiguous(memory_format=torch.channels_last)), strict=True))
-        )
+        levels = self._levels(images.contiguous(memory_format=torch.channels_last))
+        return self.fpn(OrderedDict(zip(LEVELS, levels, strict=True)))
 
 
 def build_detector(encoder: ImageEncoder, classes: int, masks: bool, size: int, device: torch.device) -> nn.Module:
     """It normalises as the backbone was trained to expect, and keeps the backbone's batch-norm statistics."""
-    backbone, preprocessing = trainable_copy(encoder, device).backbone, encoder.preprocessing
+    backbone = trainable_copy(encoder, device).backbone
+    preprocessing = encoder.preprocessing
     anchors = tuple((4 * stride, 8 * stride) for stride in STRIDES)
     detector = (MaskRCNN if masks else FasterRCNN)(
         Pyramid(backbone, torch.zeros(1, preprocessing.format.channels, 224, 224, device=device)),
@@ -76,70 +78,52 @@ def build_detector(encoder: ImageEncoder, classes: int, masks: bool, size: int, 
     return detector
 
 
-def _encoded_mask(segmentation: Any, height: int, width: int) -> dict[str, Any]:
-    if isinstance(segmentation, list):  # polygons
-        return coco_mask.merge(coco_mask.frPyObjects(segmentation, height, width))
-    return (
-        coco_mask.frPyObjects(segmentation, height, width) if isinstance(segmentation["counts"], list) else segmentation
-    )
+def as_annotated(annotated: Annotated, encoder: ImageEncoder, device: torch.device) -> Tensor:
+    """The picture, turned back to the way it lay when its objects were marked."""
+    picture = read_picture(annotated.path, encoder, device)
+    orientation = annotated.ignored_orientation
+    if orientation in (3, 4, 7, 8):
+        picture = picture.flip(1)
+    if orientation in (2, 3, 6, 7):
+        picture = picture.flip(2)
+    return picture.transpose(1, 2) if orientation > 4 else picture
+
+
+def _drawn_mask(found: CocoObject, height: int, width: int) -> NDArray[np.uint8]:
+    mask = found["segmentation"]
+    if isinstance(mask, list):  # polygons
+        mask = coco_mask.merge(coco_mask.frPyObjects(mask, height, width))
+    elif isinstance(mask["counts"], list):  # run lengths that are not yet compressed
+        mask = coco_mask.frPyObjects(mask, height, width)
+    return coco_mask.decode(mask)
 
 
 def _target(
-    objects: list[dict[str, Any]], picture: Tensor, numbers: dict[str, int], masks: bool, flip: bool
+    objects: list[CocoObject], picture: Tensor, numbers: dict[str, int], masks: bool, flip: bool
 ) -> dict[str, Tensor]:
-    objects, (_, height, width) = [found for found in objects if not found["iscrowd"]], picture.shape
+    objects = list(filter(is_counted, objects))
+    _, height, width = picture.shape
     boxes = picture.new_tensor([found["bbox"] for found in objects]).view(-1, 4)
     if flip:
         boxes[:, 0] = width - boxes[:, 0] - boxes[:, 2]
     boxes[:, 2:] += boxes[:, :2]
-    target = {"boxes": boxes, "labels": picture.new_tensor([numbers[found["name"]] for found in objects]).long()}
+    labels = picture.new_tensor([numbers[found["name"]] for found in objects]).long()
+    target = {"boxes": boxes, "labels": labels}
     if masks:
-        drawn = np.array(
-            [coco_mask.decode(_encoded_mask(found["segmentation"], height, width)) for found in objects], np.uint8
-        )
-        target["masks"] = (
-            torch.from_numpy(drawn.reshape(-1, height, width)).to(picture.device).flip([2] if flip else [])
-        )
+        drawn = np.array([_drawn_mask(found, height, width) for found in objects], np.uint8)
+        stacked = torch.from_numpy(drawn.reshape(-1, height, width)).to(picture.device)
+        target["masks"] = stacked.flip(2) if flip else stacked
     return target
 
 
-def mean_average_precision(
-    truth: list[Annotated],
-    sizes: list[tuple[int, int]],
-    found: list[dict[str, Any]],
-    numbers: dict[str, int],
-    kind: str,
-) -> dict[str, float]:
-    """In percent, over IoU thresholds 0.5 to 0.95, and at 0.5 and 0.75. `kind` is bbox or segm."""
-    if not found:
-        return {"map": 0.0, "map50": 0.0, "map75": 0.0}
-    objects = [
-        {"area": each["bbox"][2] * each["bbox"][3], **each, "image_id": image, "category_id": numbers[each["name"]]}
-        for image, picture in enumerate(truth)
-        for each in picture.objects
-    ]
-    with contextlib.redirect_stdout(io.StringIO()):  # pycocotools narrates
-        wanted = coco.COCO()
-        wanted.dataset = {
-            "info": {},
-            "images": [{"id": image, "height": height, "width": width} for image, (height, width) in enumerate(sizes)],
-            "categories": [{"id": number} for number in numbers.values()],
-            "annotations": [each | {"id": number} for number, each in enumerate(objects, 1)],
-        }
-        wanted.createIndex()
-        scoring = coco_eval.COCOeval(wanted, wanted.loadRes(found), kind)
-        scoring.evaluate()
-        scoring.accumulate()
-        scoring.summarize()
-    return dict(zip(("map", "map50", "map75"), (100 * scoring.stats[:3]).tolist(), strict=True))
-
-
-def _detections(output: dict[str, Tensor], image: int) -> list[dict[str, Any]]:
-    boxes = torch.cat([output["boxes"][:, :2], output["boxes"][:, 2:] - output["boxes"][:, :2]], 1)
+def _detections(output: dict[str, Tensor], image: int) -> list[CocoObject]:
+    corners = output["boxes"]
+    boxes = torch.cat([corners[:, :2], corners[:, 2:] - corners[:, :2]], 1)
     rows = zip(boxes.tolist(), output["labels"].tolist(), output["scores"].tolist(), strict=True)
     found = [{"image_id": image, "bbox": box, "category_id": label, "score": score} for box, label, score in rows]
     for each, mask in zip(found, output.get("masks", ()), strict=False):
-        each["segmentation"] = coco_mask.encode(np.asfortranarray((mask[0] > 0.5).byte().cpu().numpy()))
+        inside = (mask[0] > 0.5).byte().cpu().numpy()
+        each["segmentation"] = coco_mask.encode(np.asfortranarray(inside))
     return found
 
 
@@ -151,44 +135,45 @@ def detect(
     epochs: int = 12,
     size: int = 480,
     lr: float = 1e-4,
-) -> dict[str, Any]:
+) -> Result:
     """`size` is the pictures' shorter side, and `lr` the backbone's rate."""
+    if not any(is_counted(found) for picture in val for found in picture.objects):
+        raise UserError("There is no score: the validation pictures hold no objects but crowds and difficult ones.")
     everything = [found for picture in train + val for found in picture.objects]
-    numbers = {name: number for number, name in enumerate(sorted({found["name"] for found in everything}), 1)}
+    names = sorted({found["name"] for found in everything})
+    numbers = {name: number for number, name in enumerate(names, 1)}
     masks = all(found.get("segmentation") for found in everything)
     torch.manual_seed(0)
-    detector: Any = build_detector(encoder, len(numbers), masks, size, device)
+    detector = build_detector(encoder, len(numbers), masks, size, device)
 
-    def loss(ids: Any) -> Tensor:
-        pictures, targets = [], []
+    def loss(ids: NDArray[np.int64]) -> Tensor:
+        pictures = []
+        targets = []
         for index, flip in zip(ids, (torch.rand(len(ids)) < 0.5).tolist(), strict=True):
-            pictures.append(read_picture(train[index].path, encoder, device).flip([2] if flip else []))
-            targets.append(_target(train[index].objects, pictures[-1], numbers, masks, flip))
-        return torch.stack(list(detector(pictures, targets).values())).sum()
+            picture = as_annotated(train[index], encoder, device)
+            pictures.append(picture.flip(2) if flip else picture)
+            targets.append(_target(train[index].objects, picture, numbers, masks, flip))
+        losses = detector(pictures, targets)
+        return torch.stack(list(losses.values())).sum()
 
-    transferred = set(detector.backbone.backbone.parameters())
+    transferred = set(detector.get_submodule("backbone.backbone").parameters())
     groups = [
-        {"params": [each for each in detector.parameters() if (each in transferred) == old], "lr": rate}
-        for old, rate in ((True, lr), (False, HEAD_RATE))
+        {"params": [each for each in detector.parameters() if each in transferred], "lr": lr},
+        {"params": [each for each in detector.parameters() if each not in transferred], "lr": HEAD_RATE},
     ]
+    optimiser = torch.optim.AdamW(groups, weight_decay=0.05, fused=True)
     steps = max(epochs * len(train) // BATCH, 1)
-    fit(
-        torch.optim.AdamW(groups, weight_decay=0.05, fused=True),
-        loss,
-        shuffled(len(train), BATCH, steps),
-        steps,
-        "detecting",
-    )
+    fit(optimiser, loss, shuffled(len(train), BATCH, steps), steps, "detecting")
 
-    sizes, found = [], []
+    sizes = []
+    found = []
     with evaluating(detector):
         for image, annotated in enumerate(val):
-            picture = read_picture(annotated.path, encoder, device)
+            picture = as_annotated(annotated, encoder, device)
             sizes.append((picture.shape[1], picture.shape[2]))
             found += _detections(detector([picture])[0], image)
-    scores: dict[str, Any] = mean_average_precision(val, sizes, found, numbers, "bbox")
+    scores = mean_average_precision(val, sizes, found, numbers, "bbox")
     if masks:
-        scores |= {
-            f"mask_{name}": value for name, value in mean_average_precision(val, sizes, found, numbers, "segm").items()
-        }
-    return scores | {"detector": "Mask R-CNN" if masks else "Faster R-CNN"}
+        mask_scores = mean_average_precision(val, sizes, found, numbers, "segm")
+        scores |= {f"mask_{name}": score for name, score in mask_scores.items()}
+    return {**intervals.entries(scores), "detector": "Mask R-CNN" if masks else "Faster R-CNN"}

@@ -3,9 +3,10 @@
 import base64
 import io
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from PIL import Image
@@ -23,14 +24,14 @@ def inline(picture: Figure | Image.Image) -> str:
     return "data:image/png;base64," + base64.b64encode(data.getvalue()).decode()
 
 
-def _axes(width: float, height: float) -> tuple[Figure, Any]:
+def _axes(width: float, height: float) -> tuple[Figure, Axes]:
     figure = Figure((width, height), layout="constrained")
     axes = figure.subplots()
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
 
 
-def curve(steps: Sequence[int], values: Sequence[float]) -> str:
+def curve(steps: Sequence[float], values: Sequence[float]) -> str:
     figure, axes = _axes(3.6, 2.2)
     stride = max(len(steps) // MOST_POINTS, 1)
     axes.plot(steps[::stride], values[::stride], marker="o" if len(steps) < 15 else None)
@@ -46,25 +47,23 @@ def time_bars(seconds: Mapping[str, float]) -> str:
     return inline(figure)
 
 
-def feature_map(features: NDArray[Any], labels: NDArray[Any], classes: Sequence[str]) -> str:
+def feature_map(features: NDArray[np.float32], labels: NDArray[np.int32], classes: Sequence[str]) -> str:
     """t-SNE of the cosine distances."""
-    from matplotlib import colormaps
     from sklearn.manifold import TSNE
 
-    points = TSNE(
-        metric="cosine", perplexity=min(30, (len(features) - 1) / 3), init="random", max_iter=500, random_state=0
-    ).fit_transform(features)
+    perplexity = min(30, (len(features) - 1) / 3)
+    tsne = TSNE(metric="cosine", perplexity=perplexity, init="random", max_iter=500, random_state=0)
+    points = tsne.fit_transform(features)
     figure, axes = _axes(7, 5)
     axes.set_axis_off()
     colours = colormaps["tab10" if len(classes) <= 10 else "tab20"]
     for label in np.unique(labels):
-        name = classes[label].replace("$", r"\$") if label >= 0 else "unlabelled"  # $ would start a formula
-        axes.scatter(
-            *points[labels == label].T,
-            s=8,
-            color=colours(label % colours.N) if label >= 0 else "grey",
-            label=f" {name}",
-        )
+        name = classes[label] if label >= 0 else "unlabelled"
+        colour = colours(label % colours.N) if label >= 0 else "grey"
+        # Matplotlib starts a formula at $, and hides a name that begins with _.
+        legend = " " + name.replace("$", r"\$")
+        own = points[labels == label]
+        axes.scatter(own[:, 0], own[:, 1], s=8, color=colour, label=legend)
     if 1 < len(classes) <= MOST_NAMED_CLASSES:
         figure.legend(loc="outside right center", frameon=False, markerscale=2)
     return inline(figure)

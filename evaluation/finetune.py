@@ -1,15 +1,15 @@
 """Semi-supervised evaluation: fine-tune the whole backbone on a small share of the labels."""
 
-from typing import Any
-
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ..models.encoders.images import ImageEncoder
-from .features import LabelledPair
-from .supervised import accuracies, cropped_batches, fit, trainable_copy, zero_linear
+from .accuracy import classifier_scores
+from .pairs import LabelledPair
+from .supervised import cropped_batches, fit, trainable_copy, zero_linear
 
 BATCH = 64
 FEWEST_STEPS = 50
@@ -25,21 +25,19 @@ def balanced_subset(ids: NDArray[np.int64], labels: NDArray[np.int32], share: fl
 
 
 def finetune(
-    encoder: ImageEncoder, pair: LabelledPair, share: float, device: torch.device, epochs: int = 20, lr: float = 1e-4
-) -> dict[str, Any]:
-    ids = balanced_subset(pair.train_ids, pair.train.labels, share)
-    tuned, steps = trainable_copy(encoder, device), max(epochs * len(ids) // BATCH, FEWEST_STEPS)
+    encoder: ImageEncoder, pair: LabelledPair, share: float, device: torch.device, epochs: int, lr: float
+) -> dict[str, float]:
+    ids = balanced_subset(pair.sides(encoder, device).bank, pair.train.labels, share)
+    steps = max(epochs * len(ids) // BATCH, FEWEST_STEPS)
+    tuned = trainable_copy(encoder, device)
     head = zero_linear(tuned.backbone.width, len(pair.classes), device)
     groups = [{"params": tuned.backbone.parameters(), "lr": lr}, {"params": head.parameters(), "lr": HEAD_RATE}]
-    batches = cropped_batches(tuned, pair.train, ids, BATCH, steps, device)
     optimiser = torch.optim.AdamW(groups, weight_decay=0, fused=True)
-    fit(
-        optimiser,
-        lambda batch: F.cross_entropy(head(tuned.backbone(batch[0])), batch[1]),
-        batches,
-        steps,
-        f"fine-tuning on {share:.0%}",
-    )
-    val = pair.embed_val(tuned, device)
-    with torch.no_grad():
-        return accuracies(head(val.features), val.labels) | {"labelled_images": len(ids)}
+
+    def loss(batch: tuple[Tensor, Tensor]) -> Tensor:
+        views, labels = batch
+        return F.cross_entropy(head(tuned.backbone(views)), labels)
+
+    batches = cropped_batches(tuned, pair.train, ids, BATCH, steps, device)
+    fit(optimiser, loss, batches, steps, f"fine-tuning on {share:.0%}")
+    return classifier_scores(head, pair.embed_val(tuned, device)) | {"labelled_images": len(ids)}

@@ -14,6 +14,7 @@ from scipy.special import ndtri, stdtrit
 UPPER_QUANTILE = 0.975
 RESAMPLES = 1000
 DETAILS = ("_low", "_high", "_samples")
+Result = dict[str, object]  # scores, counts and notes, all of which JSON can hold
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """One self-contained HTML page about a run."""
 
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from importlib import resources
-from typing import Any
 
 import jinja2
 import numpy as np
@@ -11,25 +12,31 @@ from ..models.encoders.images import ImageEncoder
 from ..pipelines.images.sources import Source
 from ..pipelines.randomness import sample_ids
 from . import figures
-from .features import LabelledPair, centre_batches, embed
-from .knn import knn_accuracy, nearest
+from .features import centre_batches, embed
+from .intervals import is_detail, readable
+from .knn import knn_scores, nearest
+from .pairs import LabelledPair
 from .pictures import contact_sheet, displayable
 
-MAPPED, SCORED = 1500, 10_000  # images, at most
-QUERIES, NEIGHBOURS = 6, 7
-NOT_CURVES = ("step", "epoch", "skipped")
+MAPPED = 1500  # images, at most
+SCORED = 10_000  # images on each side, at most
+QUERIES = 6
+NEIGHBOURS = 7
+NOT_CURVES = ("step", "epoch", "skipped", "knn_k", "knn_shared_images", "knn_bad_files")
 
 
-def curves(metrics: list[dict[str, Any]]) -> dict[str, str]:
-    series: dict[str, list[tuple[int, float]]] = {}
+def curves(metrics: Sequence[Mapping[str, float]]) -> dict[str, str]:
+    steps = defaultdict(list)
+    values = defaultdict(list)
     for row in metrics:
         for name, value in row.items():
-            if isinstance(value, int | float) and name not in NOT_CURVES:
-                series.setdefault(name, []).append((row["step"], value))
-    return {name.replace("_", " "): figures.curve(*zip(*points, strict=True)) for name, points in series.items()}
+            if isinstance(value, int | float) and name not in NOT_CURVES and not is_detail(name, row):
+                steps[name].append(row["step"])
+                values[name].append(value)
+    return {name.replace("_", " "): figures.curve(steps[name], values[name]) for name in values}
 
 
-def feature_sections(encoder: ImageEncoder, source: Source, device: torch.device) -> dict[str, Any]:
+def feature_sections(encoder: ImageEncoder, source: Source, device: torch.device) -> dict[str, object]:
     """Nearest neighbours and the map, on a sample of the data."""
     ids, features = embed(encoder, source, device, np.array(sample_ids(len(source), MAPPED)))
     if len(ids) <= NEIGHBOURS:
@@ -43,13 +50,16 @@ def feature_sections(encoder: ImageEncoder, source: Source, device: torch.device
     return {"neighbours": figures.inline(sheet), "map": points, "mapped": len(ids)}
 
 
-def side_by_side(encoders: dict[str, ImageEncoder], pair: LabelledPair, device: torch.device) -> dict[str, float]:
-    return {
-        name: knn_accuracy(*pair.embed(encoder, device, SCORED), temperature=encoder.knn_temperature)
-        for name, encoder in encoders.items()
-    }
+def side_by_side(encoders: Mapping[str, ImageEncoder], pair: LabelledPair, device: torch.device) -> dict[str, object]:
+    """The kNN scores of each encoder, all on the same images."""
+    compared = {}
+    for name, encoder in encoders.items():
+        bank, val = pair.embed(encoder, device, SCORED)
+        compared[name] = readable(knn_scores(bank, val, temperature=encoder.knn_temperature))
+    return {"compared": compared, "sides": pair.sides(encoder, device, SCORED)}
 
 
-def render(**sections: Any) -> str:
-    template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    return jinja2.Environment(autoescape=True, trim_blocks=True).from_string(template).render(scored=SCORED, **sections)
+def render(**sections: object) -> str:
+    text = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+    template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(text)
+    return template.render(**sections)

@@ -1,114 +1,103 @@
 """Linear segmentation: a 1×1 convolution on a frozen feature map, scored by mean IoU."""
 
 from functools import cache
-from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..common.errors import UserError
 from ..models.encoders.base import evaluating
 from ..models.encoders.images import ImageEncoder
-from ..pipelines.images.sources.base import is_image_name
-from ..pipelines.images.sources.folder import walk
+from . import intervals
 from .dense import normalised, read_picture
 from .features import pick_block
+from .intervals import Result
+from .masks import NO_CLASS, Masked, class_values, read_mask
 from .supervised import fit, shuffled, zero_linear
 
-IGNORED = 255
-BATCH, RATE = 4, 0.02
+IGNORED = -1  # in place of a class's position
+BATCH = 4
+RATE = 0.02
 CACHED_PICTURES = 256  # larger sets have their features computed again in each epoch
-Pairs = list[tuple[Path, Path]]
+STANDARDISING_PICTURES = 16
 
 
-def find_pairs(folder: Path) -> Pairs:
-    """images/NAME.* with masks/NAME.*."""
-    parts = {child.name.lower(): child for child in folder.glob("*") if child.is_dir()}
-    if not {"images", "masks"} <= set(parts):
-        raise UserError(f"{folder} must hold the folders images and masks.")
-    images, masks = (
-        {PurePosixPath(name).with_suffix(""): parts[part] / name for name in walk(str(parts[part]), is_image_name)}
-        for part in ("images", "masks")
-    )
-    if missing := [path for key, path in images.items() if key not in masks]:
-        raise UserError(f"{len(missing)} image(s) have no mask of the same name, such as {missing[0]}.")
-    if not images:
-        raise UserError(f"{parts['images']} holds no images.")
-    return [(path, masks[key]) for key, path in images.items()]
+def overlaps(predicted: Tensor, truth: Tensor, classes: int) -> NDArray[np.int64]:
+    """(2, classes): the pixels in each class's intersection and union, in one picture."""
+    known = truth != IGNORED
+    predicted = predicted[known]
+    truth = truth[known]
+    intersections = truth[predicted == truth].bincount(minlength=classes)
+    unions = truth.bincount(minlength=classes) + predicted.bincount(minlength=classes) - intersections
+    return torch.stack([intersections, unions]).cpu().numpy()
 
 
-def read_mask(path: Path) -> Tensor:
-    try:
-        with Image.open(path, formats=("PNG", "TIFF", "BMP", "GIF", "PPM")) as image:
-            mask = np.asarray(ImageOps.exif_transpose(image))
-    except OSError as error:
-        raise UserError(f"{path} is not a readable mask. Masks need a lossless format, such as PNG.") from error
-    if mask.ndim != 2:
-        raise UserError(
-            f"{path} is a colour picture. A mask holds a class number in each pixel, with {IGNORED} for none."
-        )
-    return torch.from_numpy(mask.astype(np.int64))
+def intersection_over_union(pictures: NDArray[np.int64]) -> NDArray[np.float64]:
+    """In percent, from the pictures' `overlaps`. NaN for a class that is neither present nor predicted."""
+    intersections, unions = pictures.sum(0)
+    return 100 * intersections / np.where(unions > 0, unions, np.nan)
 
 
-def intersection_over_union(confusion: Tensor) -> Tensor:
-    """NaN for a class that is neither present nor predicted."""
-    hits = confusion.diagonal()
-    return hits / (confusion.sum(0) + confusion.sum(1) - hits)
+def _scores(pictures: NDArray[np.int64], values: list[int]) -> Result:
+    mean = intervals.bootstrap(lambda rows: float(np.nanmean(intersection_over_union(pictures[rows]))), len(pictures))
+    by_value = dict(zip(values, intersection_over_union(pictures).tolist(), strict=True))
+    # Class numbers are places in the list. Other values, such as white, follow one another.
+    listed = range(values[-1] + 1) if values[-1] < NO_CLASS else values
+    scores = [by_value.get(value, np.nan) for value in listed]
+    return {**mean.named("miou"), "iou": [None if np.isnan(score) else score for score in scores]}
 
 
 def segment(
     encoder: ImageEncoder,
-    train: Pairs,
-    val: Pairs,
+    train: list[Masked],
+    val: list[Masked],
     device: torch.device,
     epochs: int = 30,
     size: int = 512,
     block: int | None = None,
-) -> dict[str, Any]:
+) -> Result:
     """Pictures keep their shape, and shrink until the shorter side is at most `size`."""
-    present = torch.cat([read_mask(mask).unique() for _, mask in train + val]).unique()
-    classes = int(present[present != IGNORED].max()) + 1 if (present != IGNORED).any() else 0
-    if classes < 2:
-        raise UserError(f"The masks hold fewer than two classes. Number them 0, 1, 2, …; {IGNORED} means no class.")
+    values = class_values(train, val)
     backbone = encoder.backbone.to(device)
 
-    def read(image: Path, mask_path: Path) -> tuple[Tensor, Tensor]:
-        picture, mask = read_picture(image, encoder, device), read_mask(mask_path).to(device)
+    def read(example: Masked) -> tuple[Tensor, Tensor]:
+        """The feature map, with channels last, and the position of each pixel's class."""
+        picture = read_picture(example.path, encoder, device)
+        mask = read_mask(example.mask)
         if picture.shape[1:] != mask.shape:
-            raise UserError(f"{mask_path} is not the same size as {image}.")
+            raise UserError(f"{example.mask} is not the same size as {example.path}.")
         scale = min(size / min(mask.shape), 1)
         with evaluating(backbone):
-            maps = backbone.maps(normalised(picture, encoder, (round(side * scale) for side in mask.shape)))
-        return pick_block(maps, block)[0].movedim(0, -1), mask.short()
+            maps = backbone.maps(normalised(picture, encoder, [round(side * scale) for side in mask.shape]))
+        truth = np.where(np.isin(mask, values), np.searchsorted(values, mask), IGNORED)
+        return pick_block(maps, block)[0].movedim(0, -1), torch.from_numpy(truth).to(device, torch.int16)
 
     remembered = cache(read) if len(train) <= CACHED_PICTURES else read
-    sample = torch.cat([remembered(*pair)[0].flatten(0, 1) for pair in train[:16]])
-    mean, std = sample.mean(0), sample.std(0, correction=0) + 1e-2 * sample.std()
-    head = zero_linear(len(mean), classes, device)
+    sample = torch.cat([remembered(example)[0].flatten(0, 1) for example in train[:STANDARDISING_PICTURES]])
+    mean = sample.mean(0)
+    std = sample.std(0, correction=0) + 1e-2 * sample.std()
+    head = zero_linear(len(mean), len(values), device)
 
-    def logits(features: Tensor, mask: Tensor) -> Tensor:
-        return F.interpolate(
-            head((features - mean) / std).movedim(-1, 0)[None].contiguous(), mask.shape, mode="bilinear"
-        )
+    def logits(features: Tensor, shape: torch.Size) -> Tensor:
+        coarse = head((features - mean) / std).movedim(-1, 0)
+        return F.interpolate(coarse[None].contiguous(), shape, mode="bilinear")
 
-    def loss(ids: Any) -> Tensor:
-        examples = [remembered(*train[index]) for index in ids]
+    def loss(ids: NDArray[np.int64]) -> Tensor:
+        examples = [remembered(train[index]) for index in ids]
         errors = [
-            F.cross_entropy(logits(*each), each[1][None].long(), ignore_index=IGNORED, reduction="sum")
-            for each in examples
+            F.cross_entropy(logits(features, truth.shape), truth[None].long(), ignore_index=IGNORED, reduction="sum")
+            for features, truth in examples
         ]
-        return torch.stack(errors).sum() / sum(mask.numel() for _, mask in examples)
+        return torch.stack(errors).sum() / sum(truth.numel() for _, truth in examples)
 
     steps = max(epochs * len(train) // BATCH, 1)
     fit(torch.optim.Adam(head.parameters(), RATE), loss, shuffled(len(train), BATCH, steps), steps, "segmenting")
-    confusion = torch.zeros(classes * classes, dtype=torch.float64, device=device)
+    pictures = []
     with torch.no_grad():
-        for features, mask in (read(*pair) for pair in val):
-            cells = mask.long() * classes + logits(features, mask)[0].argmax(0)
-            confusion += cells[mask != IGNORED].bincount(minlength=classes * classes)
-    scores = 100 * intersection_over_union(confusion.view(classes, classes))
-    return {"miou": scores.nanmean().item(), "iou": [None if score.isnan() else score.item() for score in scores]}
+        for features, truth in map(read, val):
+            predicted = logits(features, truth.shape)[0].argmax(0)
+            pictures.append(overlaps(predicted, truth.long(), len(values)))
+    return _scores(np.stack(pictures), values)

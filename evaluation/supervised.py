@@ -45,8 +45,10 @@ def cropped_batches(
     encoder: ImageEncoder, source: Source, ids: NDArray[np.int64], batch_size: int, steps: int, device: torch.device
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """(views, labels) under a random crop and flip. Small views are cropped gently, as little would be left of them."""
-    subset, size = Subset(source, ids), encoder.preprocessing.size
-    feed = ImageFeed(subset, [View(size=size, area=(0.08 if size > 64 else 0.6, 1.0))], encoder.preprocessing, device)
+    subset = Subset(source, ids)
+    size = encoder.preprocessing.size
+    view = View(size=size, area=(0.08 if size > 64 else 0.6, 1.0))
+    feed = ImageFeed(subset, [view], encoder.preprocessing, device)
     labels = torch.tensor(subset.labels, dtype=torch.long, device=device)
     for batch in feed.batches(Order(len(ids), min(batch_size, len(ids)), seed=0), range(steps)):
         yield batch.stacks[0], labels[batch.ids]
@@ -64,12 +66,3 @@ def zero_linear(inputs: int, outputs: int, device: torch.device) -> nn.Linear:
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer
-
-
-def accuracies(logits: Tensor, labels: Tensor) -> dict[str, float]:
-    hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
-    return {
-        "top1": 100 * hits[:, 0].double().mean().item(),
-        "top5": 100 * hits.any(1).double().mean().item(),
-        "loss": nn.functional.cross_entropy(logits, labels).item(),
-    }

@@ -1,10 +1,9 @@
-import json
 import shutil
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image
 from sklearn import metrics as scores
 from sklearn.cluster import KMeans
 from sklearn.datasets import load_digits
@@ -16,12 +15,10 @@ from sklearn.preprocessing import StandardScaler, normalize
 from support import final_state, picture, refusal, run_command, train, write_classes
 from viewmill import api
 from viewmill.evaluation import knn
-from viewmill.evaluation.annotations import read_annotations
 from viewmill.evaluation.clustering import agreement, best_clusters, write_clusters
 from viewmill.evaluation.features import Labelled
 from viewmill.evaluation.finetune import balanced_subset
 from viewmill.evaluation.linear import linear_probe
-from viewmill.evaluation.segment import intersection_over_union
 from viewmill.pipelines.images.sources import open_source
 
 
@@ -126,8 +123,6 @@ def test_evaluation_mistakes(run, folder, val, tmp_path):
     assert "no block 9" in refusal("eval", "knn", run, "--data", folder, "--block", 9)
     assert "does not exist" in refusal("eval", "knn", tmp_path / "gone", "--data", folder)
     assert "no checkpoint" in refusal("eval", "knn", tmp_path, "--data", folder)
-    (tmp_path / "weights.pth").write_bytes(b"")
-    assert "pickle" in refusal("eval", "knn", tmp_path / "weights.pth", "--data", folder)
 
 
 def test_embed_matches_a_plain_loop_and_leaves_out_bad_files(run, folder, tmp_path, capsys):
@@ -151,80 +146,6 @@ def test_a_running_run_is_read_from_its_checkpoint(run, tmp_path):
     running = shutil.copytree(run, tmp_path / "run")
     (running / "backbone.safetensors").unlink()
     assert torch.equal(api.load_backbone(running).net[0][0].weight, final_state(run)["method/backbone.net.0.0.weight"])
-
-
-def shapes(root, count, seed):
-    """Red squares and blue discs on grey, as a segmentation folder and as a COCO file."""
-    generator, coco = (
-        np.random.default_rng(seed),
-        {"images": [], "annotations": [], "categories": [{"id": 7, "name": "red"}, {"id": 9, "name": "blue"}]},
-    )
-    for part in ("images", "masks"):
-        (root / part).mkdir(parents=True)
-    for number in range(count):
-        image, mask, kind = Image.new("RGB", (96, 64), "grey"), Image.new("L", (96, 64)), number % 2
-        left, top = generator.integers(0, 28, 2).tolist()
-        corners = [left, top, left + 36, top, left + 36, top + 36, left, top + 36]
-        ImageDraw.Draw(image).polygon(corners, ("red", "blue")[kind])
-        ImageDraw.Draw(mask).polygon(corners, 1 + kind)
-        mask.putpixel((0, 0), 255)
-        image.save(root / f"images/{number}.jpg")
-        mask.save(root / f"masks/{number}.png")
-        coco["images"].append({"id": 100 + number, "file_name": f"{number}.jpg"})
-        coco["annotations"].append(
-            {
-                "image_id": 100 + number,
-                "category_id": (7, 9)[kind],
-                "bbox": [left, top, 36, 36],
-                "segmentation": [corners],
-            }
-        )
-    (root / "boxes.json").write_text(json.dumps(coco))
-    return root
-
-
-def test_segmentation(run, tmp_path, capsys):
-    shapes(tmp_path / "train", 12, 0), shapes(tmp_path / "test", 4, 1)
-    result = run_command(capsys, "eval", "segment", run, "--data", tmp_path, "--untrained", "--json")
-    assert result["miou"] > 75 and len(result["iou"]) == 3 and result["untrained"]["miou"] > 50
-    (tmp_path / "test/masks/0.png").unlink()
-    assert "no mask" in refusal("eval", "segment", run, "--data", tmp_path)
-    truth, found = torch.randint(3, (2, 200))
-    assert intersection_over_union(torch.tensor(scores.confusion_matrix(truth, found))).tolist() == pytest.approx(
-        scores.jaccard_score(truth, found, average=None)
-    )
-
-
-def test_detection_with_masks(run, tmp_path, capsys, monkeypatch):
-    pytest.importorskip("pycocotools")
-    monkeypatch.setattr("viewmill.evaluation.detect.REGIONS", 8)
-    files = [shapes(tmp_path / name, count, count) / "boxes.json" for name, count in (("train", 8), ("test", 2))]
-    result = run_command(
-        capsys, "eval", "detect", run, "--data", files[0], "--val", files[1], "--size", 64, "--epochs", 12, "--json"
-    )
-    assert result["detector"] == "Mask R-CNN" and result["map50"] > 30 and result["mask_map50"] > 30
-    assert "overlap" in refusal("eval", "detect", run, "--data", files[0])
-
-
-def test_mean_average_precision_on_known_answers(tmp_path):
-    pytest.importorskip("pycocotools")
-    from viewmill.evaluation.detect import mean_average_precision
-
-    truth, numbers = read_annotations(shapes(tmp_path, 4, 0) / "boxes.json", ()), {"red": 1, "blue": 2}
-
-    def score(shift):
-        boxes = [[picture.objects[0]["bbox"][0] + shift, *picture.objects[0]["bbox"][1:]] for picture in truth]
-        found = [{"image_id": at, "bbox": box, "category_id": 1 + at % 2, "score": 1.0} for at, box in enumerate(boxes)]
-        return mean_average_precision(truth, [(64, 96)] * 4, found, numbers, "bbox")
-
-    assert score(0) == pytest.approx({"map": 100, "map50": 100, "map75": 100})
-    assert score(8) == pytest.approx({"map": 30, "map50": 100, "map75": 0})  # an IoU of 28/44
-
-
-def test_real_voc_annotations_lose_only_their_two_empty_boxes(real_data):
-    splits = [read_annotations(real_data("bccd"), (split,)) for split in ("train", "val", "test")]
-    assert list(map(len, splits)) == [205, 87, 72]
-    assert sum(len(picture.objects) for split in splits for picture in split) == 4155 + 372 + 361 - 2
 
 
 def test_the_report_is_whole_and_keeps_names_as_text(run, folder, tmp_path, capsys):

@@ -1,20 +1,34 @@
 """Score a run or a public model."""
 
 import argparse
+import math
 from pathlib import Path
 from typing import Any
 
 from ...common.errors import UserError
 from .options import add_encoder, add_json, open_encoder, positive, show
 
+
+def _above_zero(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError("must be above 0")
+    return float(text)
+
+
+def _percentage(text: str) -> float:
+    if not 0 < float(text) <= 100:
+        raise argparse.ArgumentTypeError("must be above 0, and at most 100")
+    return float(text)
+
+
 OPTIONS: dict[str, dict[str, Any]] = {
     "untrained": {"action": "store_true", "help": "also score the same network with random weights"},
     "block": {"type": int, "help": "probe this block, counted from 1, instead of the output; 0 is the raw pixels"},
-    "k": {"type": positive, "help": "neighbours (200), or items in a list (20)"},
-    "temperature": {"type": float, "help": "of their votes (0.07; 0.1 for views up to 64 px)"},
+    "k": {"type": positive, "help": "neighbours (200, or fewer to suit the labels), or items in a list (20)"},
+    "temperature": {"type": _above_zero, "help": "of their votes (0.07; 0.1 for views up to 64 px)"},
     "epochs": {"type": positive},
     "augmented": {"action": "store_true", "help": "train on fresh crops, as papers do, instead of cached features"},
-    "percent": {"type": float, "nargs": "+", "help": "of the labels (1 10)"},
+    "percent": {"type": _percentage, "nargs": "+", "help": "of the labels (1 10)"},
     "lr": {"type": float, "help": "the backbone's (0.0001)"},
     "pooling": {"choices": ("first", "mean"), "help": "of the tokens (default: the encoder's own)"},
     "labels": {"type": Path, "metavar": "FILE", "help": "a table of ids and labels, if the data has none"},
@@ -49,11 +63,17 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         protocol = kinds.add_parser(kind, help=f"{domain}: {meaning}", description=meaning)
         add_encoder(protocol, images=domain == "images")
         if kind in NOTHING_TO_FIT:
-            protocol.add_argument("--data", type=Path, metavar="PATH", help="what to score")
+            protocol.add_argument(
+                "--data", type=Path, action="append", metavar="PATH", help="what to score; may be repeated"
+            )
             protocol.add_argument("--val", type=Path, metavar="PATH", help="scored in place of --data")
         else:
-            protocol.add_argument("--data", type=Path, required=True, metavar="TRAIN")
-            protocol.add_argument("--val", type=Path, metavar="TEST", help="default: a part of --data")
+            protocol.add_argument(
+                "--data", type=Path, action="append", required=True, metavar="TRAIN", help="may be repeated"
+            )
+            protocol.add_argument(
+                "--val", type=Path, metavar="TEST", help="default: the val or test split of --data, or a part of it"
+            )
         for name in names:
             protocol.add_argument(f"--{name}", default=argparse.SUPPRESS, **OPTIONS[name])
         add_json(protocol)
@@ -63,33 +83,40 @@ def run(options: argparse.Namespace) -> None:
     from ...common.devices import default_device
     from ...evaluation import table_protocols
     from ...models.encoders.loading import domain_of
-    from ..run_folder import record_evaluation
+    from ..run_record import record_evaluation
 
     own = {name: getattr(options, name) for name in OPTIONS if hasattr(options, name)}
     if not (options.data or options.val):
         raise UserError("--data is required.")
-    if (domain := domain_of(options.encoder)) != PROTOCOLS[options.kind][0]:
+    domain = domain_of(options.encoder)
+    if domain != PROTOCOLS[options.kind][0]:
         fitting = ", ".join(kind for kind, (wanted, *_) in PROTOCOLS.items() if wanted == domain)
         raise UserError(f"{options.encoder} holds an encoder of {domain}. Its protocols are: {fitting}.")
+    scored = [options.val] if options.val else options.data
     if domain == "images":
         result = _score_images(options, own)
     else:
-        data = (options.val or options.data,) if options.kind in NOTHING_TO_FIT else (options.data, options.val)
+        paths = scored if options.kind in NOTHING_TO_FIT else options.data
+        paths = paths[0] if len(paths) == 1 else paths
+        data = (paths,) if options.kind in NOTHING_TO_FIT else (paths, options.val)
         result = getattr(table_protocols, options.kind)(options.encoder, *data, default_device(), **own)
     show(result, options.json)
     settings = {name: str(value) if isinstance(value, Path) else value for name, value in own.items()}
-    record_evaluation(
-        Path(options.encoder), options.kind, {"data": str(options.val or options.data), **settings, **result}
-    )
+    record = {"data": ", ".join(map(str, scored)), **settings, **result}
+    record_evaluation(Path(options.encoder), options.kind, record)
 
 
-def _score_images(options: argparse.Namespace, own: dict[str, Any]) -> dict[str, Any]:
+def _score_images(options: argparse.Namespace, own: dict[str, object]) -> dict[str, object]:
     from ...common.devices import default_device
     from ...evaluation.protocols import open_protocol
 
     untrained = own.pop("untrained", False)
     if options.kind in WHOLE_PICTURES and options.size:
-        own["size"], options.size = options.size, None
-    encoder: Any = open_encoder(options)
-    protocol = open_protocol(options.kind, options.data, options.val, default_device(), own)
-    return protocol.score(encoder) | ({"untrained": protocol.score(protocol.baseline(encoder))} if untrained else {})
+        own["size"] = options.size
+        options.size = None
+    encoder = open_encoder(options)
+    protocol = open_protocol(options.kind, encoder, options.data, options.val, default_device(), own)
+    result = protocol.score(encoder)
+    if untrained:
+        result["untrained"] = protocol.score(protocol.baseline())
+    return result

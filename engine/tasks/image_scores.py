@@ -1,15 +1,27 @@
 """Scoring an image encoder during its run."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from ...evaluation.features import LabelledPair
-from ...evaluation.knn import knn_accuracy
+from ...common.collectives import rank
+from ...common.errors import UserError
+from ...common.progress import say
+from ...common.workers import Workers
+from ...evaluation.features import Labelled
+from ...evaluation.knn import knn_scores
+from ...evaluation.pairs import LabelledPair, NoScore
 from ...models.encoders.images import ImageEncoder
+from ...pipelines.images.decode import open_picture
+from ...pipelines.images.pixels import BadImage
 from ...pipelines.images.sources import Source
+from ...pipelines.randomness import sample_ids
 from ..monitors import are_classes
 
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+CHECKED_FILES = 32
 PROJECTED = 1000  # points in TensorBoard's projector
 
 
@@ -22,18 +34,52 @@ def scored_on(train: Source, val: Source | None) -> LabelledPair | None:
     return LabelledPair(train, val) if len(train.classes) > 1 else LabelledPair(val, None)
 
 
-class ImageScorer:
-    def __init__(self, train: Source, val: Source | None) -> None:
-        self._pair = scored_on(train, val)
+def _require_readable(source: Source) -> None:
+    """So that a broken validation set is found before training, and not after it."""
+    headers = [header for _, header in source.map(open_picture, sample_ids(len(source), CHECKED_FILES), Workers())]
+    if all(isinstance(header, BadImage) for header in headers):
+        raise UserError(f"None of {len(headers)} files tried in {source.path} can be read: {headers[0]}.")
 
-    def evaluate(self, encoder: ImageEncoder, device: torch.device, samples: int, board: Any) -> dict[str, float]:
+
+class ImageScorer:
+    """Data that gives no score does not stop a run. The reason is said once."""
+
+    def __init__(self, train: Source, val: Source | None) -> None:
+        self._pair: LabelledPair | None = None
+        if val is not None:
+            _require_readable(val)
+        try:
+            self._pair = scored_on(train, val)
+        except NoScore as reason:
+            self._give_up(reason)
+
+    def _give_up(self, reason: NoScore) -> None:
+        self._pair = None
+        if rank() == 0:
+            say(str(reason))
+
+    def evaluate(
+        self, encoder: ImageEncoder, device: torch.device, samples: int, board: "SummaryWriter | None"
+    ) -> dict[str, float]:
         if self._pair is None:
             return {}
-        train, val = self._pair.embed(encoder, device, samples)
-        if not len(train.labels) or not len(val.labels):
+        try:
+            bank, val = self._pair.embed(encoder, device, samples)
+        except NoScore as reason:
+            self._give_up(reason)
             return {}
         if board is not None:
-            shown = torch.linspace(0, len(val.labels) - 1, min(PROJECTED, len(val.labels))).long()
-            names = [" ".join(self._pair.classes[label].split()) for label in val.labels[shown].tolist()]
-            board.add_embedding(val.features[shown].cpu(), names, tag="features")
-        return {"knn_top1": knn_accuracy(train, val, temperature=encoder.knn_temperature)}
+            _project(val, self._pair.classes, board)
+        scores = knn_scores(bank, val, temperature=encoder.knn_temperature)
+        sides = self._pair.sides(encoder, device, samples)
+        left_out = {"shared_images": sides.shared_images, "bad_files": sides.bad_files}
+        scores |= {name: count for name, count in left_out.items() if count}
+        return {f"knn_{name}": value for name, value in scores.items()}
+
+
+def _project(data: Labelled, classes: list[str], board: "SummaryWriter") -> None:
+    count = len(data.labels)
+    shown = data.rows(torch.linspace(0, count - 1, min(PROJECTED, count)).long())
+    # The projector's file has a line for each name, and tabs between columns.
+    names = [" ".join(classes[label].split()) for label in shown.labels.tolist()]
+    board.add_embedding(shown.features.cpu(), names, tag="features")
