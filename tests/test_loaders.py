@@ -1,4 +1,5 @@
 import gc
+import os
 import shutil
 import sys
 import threading
@@ -272,6 +273,17 @@ def test_stock_ffcv_reads_our_beton(tmp_path, raw, os_cache):
     ]
     assert labels == [0, 0, 1, 1]
     assert np.abs(images - [np.asarray(picture(number)) for number in range(4)]).mean() < 3
+
+
+def test_ffcv_names_a_file_that_is_cut_short_mid_run(folder, tmp_path):
+    need("ffcv")
+    path = tmp_path / "data.beton"
+    pack(open_source(folder), path, Conversion(format="beton"))
+    feed = open_feed(path, VIEWS, "ffcv")
+    first_crops(feed, 4)
+    os.truncate(path, path.stat().st_size - 100)
+    with pytest.raises(UserError, match="cut short"):
+        first_crops(feed, 4)
 
 
 def test_dalis_gpu_graph_is_valid():

@@ -164,6 +164,8 @@ class FfcvLoader(NativeLoader):
                 unfinished.stop()
 
     def cut(self, plan: StepPlan, records: Any) -> Crops:
+        if self._beton.path.stat().st_size < self._beton.length:  # touching the lost pages would end in SIGBUS
+            raise self._beton.damaged("it is cut short")
         files = []
         for (mode, width, height, _), record in zip(self._beton.entries[plan.ids].tolist(), records, strict=True):
             data = record.tobytes()

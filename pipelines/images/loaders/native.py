@@ -40,7 +40,7 @@ class NativeLoader(Loader):
             started = time.perf_counter()
             for span, target in targets:
                 resize_views(pixels, boxes[span] / factor if factor > 1 else boxes[span], target, place)
-            self.reader.seconds["crop"] += time.perf_counter() - started
+            self.reader.seconds.add("crop", time.perf_counter() - started)
         return crops
 
     def _boxes_and_pixels(
@@ -49,7 +49,7 @@ class NativeLoader(Loader):
         started = time.perf_counter()
         boxes = crop_boxes(rules, picture.height, picture.width)
         pixels, factor = picture.decode(self.reader.format, self.reduction(boxes))
-        self.reader.seconds["decode"] += time.perf_counter() - started
+        self.reader.seconds.add("decode", time.perf_counter() - started)
         return boxes, pixels, factor
 
 

@@ -85,7 +85,7 @@ class ResidentLoader(Loader):
     def _pixels(self, picture: Picture) -> Pixels:
         started = time.perf_counter()
         pixels, _ = picture.decode(self.reader.format)
-        self.reader.seconds["decode"] += time.perf_counter() - started
+        self.reader.seconds.add("decode", time.perf_counter() - started)
         return pixels
 
     def _append(self, decoded: list[tuple[int, int, Pixels]]) -> None:
