@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..common.errors import UserError, import_extra
-from ..common.files import refuse_existing, replacing
-from ..models import networks, vision
+from ..common.files import deliver
+from ..models import networks, transformers_vision, vision
 from ..models.encoders.images import ImageEncoder
 
 # The first suffix is the one used inside a folder.
@@ -46,16 +46,7 @@ def export(encoder: Any, target: str, out: Path) -> list[Path]:
     with tempfile.TemporaryDirectory() as temporary:
         encoder.write_for_sentence_transformers(Path(temporary))
         files = [path for path in sorted(Path(temporary).rglob("*")) if path.is_file()]
-        return _deliver({path: out / path.relative_to(temporary) for path in files})
-
-
-def _deliver(places: dict[Path, Path]) -> list[Path]:
-    for place in places.values():
-        refuse_existing(place)
-    for path, place in places.items():
-        with replacing(place) as partial:
-            shutil.copyfile(path, partial)
-    return list(places.values())
+        return deliver({path: out / path.relative_to(temporary) for path in files})
 
 
 def _export_images(encoder: ImageEncoder, target: str, out: Path) -> list[Path]:
@@ -82,7 +73,7 @@ def _export_images(encoder: ImageEncoder, target: str, out: Path) -> list[Path]:
         written = {path: (out.parent if is_file else out) / path.name for path in sorted(Path(temporary).iterdir())}
         if is_file:  # these would claim general names in a folder that is not ours
             written = {path: place for path, place in written.items() if path.name.startswith(weights.stem + ".")}
-        return _deliver(written)
+        return deliver(written)
 
 
 def _network(encoder: ImageEncoder, library: str) -> dict[str, Any]:
@@ -91,7 +82,10 @@ def _network(encoder: ImageEncoder, library: str) -> dict[str, Any]:
     native = name == "small" if library == "torchvision" else architecture.name.startswith(vision.TIMM)
     if not (native or vision.TORCHVISION_RESNET.fullmatch(name)):
         raise UserError(f"{library} has no network like {architecture.name}. Export it to onnx, or to its own library.")
-    return {"library": library, "name": name, "channels": architecture.channels, "options": architecture.options}
+    # Another library has other arguments. If they change the features, the comparison refuses the export.
+    is_own_library = architecture.name.startswith(vision.TIMM) == (library == "timm")
+    options = architecture.options if is_own_library else {}
+    return {"library": library, "name": name, "channels": architecture.channels, "options": options}
 
 
 def _state(encoder: ImageEncoder) -> dict[str, Tensor]:
@@ -123,7 +117,7 @@ def _timm(encoder: ImageEncoder, weights: Path, example: Tensor) -> Reloaded:
 
 
 def _transformers(encoder: ImageEncoder, weights: Path, example: Tensor) -> None:
-    if not isinstance(encoder.backbone, vision.Transformers) or encoder.front:
+    if not isinstance(encoder.backbone, transformers_vision.Transformers) or encoder.front:
         raise UserError(f"{encoder.architecture.name} is not a plain transformers model.")
     encoder.backbone.net.save_pretrained(weights.parent)
     card = preprocessing_card(encoder)

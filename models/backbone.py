@@ -1,21 +1,30 @@
 """The interface through which methods and evaluation see any network."""
 
 import copy
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple
 
 from torch import Tensor, nn
+from typing_extensions import TypeVar
 
 from ..common.errors import UserError
 
 Network = TypeVar("Network", bound=nn.Module)
+Inputs = TypeVar("Inputs", default=Any)  # a tensor of images, `Sentences`, or a batch of graphs
 
 
 class Features(NamedTuple):
     """What one pass gives."""
 
     pooled: Tensor  # (samples, width)
-    tokens: Tensor  # (samples, tokens, channels), row by row, without class or register tokens
+    # Of images: (samples, tokens, channels), row by row or in the order of `keep`, without class or register tokens.
+    # Of text: (tokens, channels), the tokens that are to be predicted.
+    tokens: Tensor
     grid: tuple[int, int]  # the rows and columns of all tokens, kept or not
+
+    @classmethod
+    def of_map(cls, pooled: Tensor, feature_map: Tensor) -> "Features":
+        rows, columns = feature_map.shape[2:]
+        return cls(pooled, feature_map.movedim(1, -1).flatten(1, 2), (rows, columns))
 
 
 def average_pool(feature_map: Tensor) -> Tensor:
@@ -28,41 +37,68 @@ def momentum_copy(network: Network) -> Network:
     return copy.deepcopy(network).requires_grad_(False)
 
 
-class Backbone(nn.Module):
+class Backbone(nn.Module, Generic[Inputs]):
     """Wraps `net`, whose weights keep the names that its own library gives them."""
 
     width: int  # of the pooled features
     front: nn.Module  # a fixed change to the input, such as edges in place of colours
+    mask_token: nn.Parameter | None  # only after `learn_mask_token`, and only if `net` has none of its own
     pretrained = False
+    # Whether a loss on the pooled features alone, or on the tokens alone, leaves a parameter without a gradient.
+    has_unused_parameters = False
 
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
         self.net = net
         self.front = nn.Identity()
+        self.register_parameter("mask_token", None)
 
-    def forward(self, inputs: Any, spatial: bool = False) -> Tensor:
-        """The pooled features, or with `spatial` the last map."""
+    @property
+    def family(self) -> str:
+        return type(self.net).__name__
+
+    def forward(self, inputs: Inputs, spatial: bool = False) -> Tensor:
+        """The pooled features, or with `spatial` the last map of an image."""
         return self.maps(inputs)[-1] if spatial else self.pooled(inputs)
 
-    def features(self, inputs: Any, keep: Tensor | None = None, mask: Tensor | None = None) -> Features:
-        """`keep` is (samples, kept) positions of the only tokens to encode. `mask` is (samples, tokens) booleans."""
-        if keep is not None or mask is not None:
-            raise UserError(f"{type(self.net).__name__} cannot keep or mask tokens. Use a vision transformer.")
-        last = self.maps(inputs)[-1]
-        return Features(average_pool(last), last.movedim(1, -1).flatten(1, 2), (last.shape[2], last.shape[3]))
+    def features(self, inputs: Inputs, keep: Tensor | None = None, mask: Tensor | None = None) -> Features:
+        """The pooled features and the tokens, from one pass.
 
-    def pooled(self, inputs: Any) -> Tensor:
+        A vision transformer also takes `keep`, the (samples, kept) positions of the only tokens to encode, and `mask`,
+        (samples, tokens) booleans that are true where the mask token replaces a patch.
+        """
+        if keep is None and mask is None:
+            return self._pooled_and_tokens(self.front(inputs))
+        return self._edited_features(self.front(inputs), keep, mask)
+
+    def learn_mask_token(self) -> None:
+        """Train the mask token, which is otherwise fixed. A method that masks calls this before it copies a teacher."""
+        raise self._cannot_edit_tokens()
+
+    def pooled(self, inputs: Inputs) -> Tensor:
         """(samples, width)."""
         return self._pooled(self.front(inputs))
 
-    def maps(self, images: Tensor) -> list[Tensor]:
+    def maps(self, images: Inputs) -> list[Tensor]:
         """Each stage's (images, channels, height, width) output, from the input towards the top."""
         return self._maps(self.front(images))
 
-    def _pooled(self, inputs: Any) -> Tensor:
+    def _pooled(self, inputs: Inputs) -> Tensor:
         features = self.net(inputs)
         return average_pool(features) if features.ndim > 2 else features
 
-    def _maps(self, images: Tensor) -> list[Tensor]:
+    def _maps(self, images: Inputs) -> list[Tensor]:
         feature_map = self.net(images)
         return [feature_map if feature_map.ndim > 2 else feature_map[..., None, None]]
+
+    def _pooled_and_tokens(self, inputs: Inputs) -> Features:
+        last = self._maps(inputs)[-1]
+        return Features.of_map(average_pool(last), last)
+
+    def _edited_features(self, inputs: Inputs, keep: Tensor | None, mask: Tensor | None) -> Features:
+        raise self._cannot_edit_tokens()
+
+    def _cannot_edit_tokens(self) -> UserError:
+        return UserError(
+            f"{self.family} cannot keep or mask tokens. Use a plain vision transformer, such as vit_small_patch16_224."
+        )

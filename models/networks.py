@@ -31,8 +31,9 @@ def small_net(channels: int) -> nn.Sequential:
 def build_network(library: str, name: str, channels: int, options: dict[str, Any]) -> nn.Module:
     """A network without a classifier, with fresh weights."""
     if name == "small":
-        return small_net(channels)
-    base, cifar = name.removesuffix(CIFAR_STEM), name.endswith(CIFAR_STEM)
+        return small_net(channels, **options)
+    base = name.removesuffix(CIFAR_STEM)
+    cifar = name.endswith(CIFAR_STEM)
     if library == "timm":
         import timm
 
@@ -40,10 +41,11 @@ def build_network(library: str, name: str, channels: int, options: dict[str, Any
     else:
         import torchvision
 
-        net = torchvision.models.get_model(base)
+        net = torchvision.models.get_model(base, **options)
         net.fc = nn.Identity()
     if cifar or (library != "timm" and channels != 3):
-        side, stride = (3, 1) if cifar else (7, 2)
+        side = 3 if cifar else 7
+        stride = 1 if cifar else 2
         net.conv1 = nn.Conv2d(channels, 64, side, stride, side // 2, bias=False)
         nn.init.kaiming_normal_(net.conv1.weight, mode="fan_out", nonlinearity="relu")
     if cifar:
@@ -96,7 +98,8 @@ def load(weights: str | Path) -> nn.Module:
     weights = Path(weights)
     card = json.loads(weights.with_name(f"{weights.stem}.preprocessing.json").read_text())
     net = build_network(**card["network"])
-    net.load_state_dict(
-        load_file(weights) if weights.suffix == ".safetensors" else torch.load(weights, weights_only=True)
-    )
-    return (nn.Sequential(Front(card["front"], card["mean"], card["std"]), net) if card["front"] else net).eval()
+    state = load_file(weights) if weights.suffix == ".safetensors" else torch.load(weights, weights_only=True)
+    net.load_state_dict(state)
+    if card["front"]:
+        net = nn.Sequential(Front(card["front"], card["mean"], card["std"]), net)
+    return net.eval()

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..common.devices import products
-from .backbone import Backbone
+from ..pipelines.text.vocabulary import Sentences
+from .backbone import Backbone, Features
 
 Pooling = Literal["first", "mean"]
 
@@ -48,7 +49,7 @@ LAYOUTS: dict[str, tuple[str, tuple[Any, ...]]] = {
 }
 
 
-class TextBackbone(Backbone):
+class TextBackbone(Backbone[Sentences]):
     """It takes `Sentences`. `net.model` is the library's; `net.dense` is an optional tanh layer on the pooled state."""
 
     net: Any
@@ -59,7 +60,7 @@ class TextBackbone(Backbone):
             nn.Sequential(OrderedDict(model=model, dense=tanh_layer(self.width) if dense else nn.Identity()))
         )
 
-    def _pooled(self, inputs: Any) -> Tensor:
+    def _pooled(self, inputs: Sentences) -> Tensor:
         lengths = inputs.mask.sum(1)
         if self.pooling == "first":
             return self.net.dense(self.states(inputs, lengths.cumsum(0) - lengths))
@@ -68,11 +69,21 @@ class TextBackbone(Backbone):
             states.new_zeros(len(lengths), self.width).index_add(0, owners, states) / lengths[:, None]
         )
 
-    def _maps(self, sentences: Any) -> list[Tensor]:
+    def _pooled_and_tokens(self, inputs: Sentences) -> Features:
+        states = self.states(inputs)
+        lengths = inputs.mask.sum(1)
+        if self.pooling == "first":
+            pooled = states[lengths.cumsum(0) - lengths]
+        else:
+            owners = inputs.places // inputs.mask.shape[1]
+            pooled = states.new_zeros(len(lengths), self.width).index_add(0, owners, states) / lengths[:, None]
+        return Features(self.net.dense(pooled), states[inputs.asked], (1, inputs.mask.shape[1]))
+
+    def _maps(self, sentences: Sentences) -> list[Tensor]:
         """The states of the tokens that are to be predicted."""
         return [self.states(sentences, sentences.asked)]
 
-    def states(self, sentences: Any, wanted: Tensor | None = None) -> Tensor:
+    def states(self, sentences: Sentences, wanted: Tensor | None = None) -> Tensor:
         """The last layer's states of all real tokens in order, or of the `wanted` ones among them."""
         model = self.net.model
         config = model.config
@@ -107,7 +118,7 @@ def _linear(layer: nn.Linear, states: Tensor) -> Tensor:
     return layer(states) if torch.is_grad_enabled() else products(states, layer.weight, layer.bias)
 
 
-def _attend(layer: Layer, states: Tensor, sentences: Any, heads: int) -> Tensor:
+def _attend(layer: Layer, states: Tensor, sentences: Sentences, heads: int) -> Tensor:
     """Only here do tokens need to know their sentences, so only here are they padded."""
 
     def padded(values: Tensor) -> Tensor:

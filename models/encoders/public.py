@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...common.errors import UserError
+from .base import TORCH_SUFFIXES
+
+WEIGHTS_SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
 
 
 def is_public_name(name: str) -> bool:
     """`owner/model`, or timm's `model.tag`."""
-    return bool(re.fullmatch(r"[\w-]+/[\w.-]+|\w+\.[\w-]+", name)) and not name.endswith(".safetensors")
+    return bool(re.fullmatch(r"[\w-]+/[\w.-]+|\w+\.[\w-]+", name)) and not name.endswith(WEIGHTS_SUFFIXES)
 
 
 def is_public(where: str | Path) -> bool:
@@ -34,6 +37,15 @@ class PublicModel(NamedTuple):
     def json(self, name: str) -> dict[str, Any]:
         return json.loads(self.file(name).read_text())
 
+    def optional_json(self, name: str) -> dict[str, Any]:
+        """Empty if the model has no such file. A failed download is still an error."""
+        from huggingface_hub.errors import EntryNotFoundError
+
+        try:
+            return self.json(name)
+        except (FileNotFoundError, EntryNotFoundError):
+            return {}
+
 
 @contextmanager
 def public_model(where: str | Path, owner: str = "timm/") -> Iterator[PublicModel]:
@@ -41,6 +53,6 @@ def public_model(where: str | Path, owner: str = "timm/") -> Iterator[PublicMode
     path = Path(where).expanduser()
     try:
         yield PublicModel(str(path) if path.is_dir() or "/" in str(where) else f"{owner}{where}")
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).strip().partition("\n")[0]
         raise UserError(f"{where} is not a run, and cannot be loaded as a public model: {reason}") from error

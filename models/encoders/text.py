@@ -15,6 +15,7 @@ from ...common.progress import Progress
 from ...pipelines.text.files import TextFile
 from ...pipelines.text.vocabulary import Vocabulary
 from .. import hugging_face
+from ..options import NO_OPTIONS, Options, blaming
 from ..text import Pooling, TextBackbone, tanh_layer
 from .base import TableEncoder, evaluating, load_strictly, read_weights
 from .public import is_public, public_model
@@ -33,7 +34,7 @@ class TextEncoder(TableEncoder):
     def description(self) -> dict[str, Any]:
         return {
             "domain": "text",
-            "model": hugging_face.options_of(self.backbone.net.model),
+            "model": hugging_face.options_of(self.backbone.net.model.config),
             "pooling": self.backbone.pooling,
             "dense": self.has_dense,
             "vocabulary": self.vocabulary.description,
@@ -130,23 +131,27 @@ class TextEncoder(TableEncoder):
             )
 
 
-def load_text_encoder(where: str | Path, pooling: Pooling | None = None) -> TextEncoder:
+def load_text_encoder(where: str | Path, pooling: Pooling | None = None, options: Options = NO_OPTIONS) -> TextEncoder:
     """`pooling` replaces a run's. A public model's is that of its sentence-transformers files, or the first token."""
     if is_public(where) or (len(Path(where).parts) == 1 and not Path(where).exists()):
-        return _load_public(where, pooling)
+        return _load_public(where, pooling, options)
     tensors, description = read_weights(Path(where).expanduser(), "text")
-    model = hugging_face.from_options(description["model"])
+    with blaming(options, where):
+        model = hugging_face.from_options(hugging_face.overridden(description["model"], options))
     backbone = TextBackbone(model, pooling or description["pooling"], description["dense"])
     load_strictly(backbone.net, tensors, where)
     return TextEncoder(backbone, Vocabulary(**description["vocabulary"]))
 
 
-def _load_public(where: str | Path, pooling: Pooling | None) -> TextEncoder:
+def _load_public(where: str | Path, pooling: Pooling | None, options: Options) -> TextEncoder:
     with public_model(where, owner="") as public:
         config = public.json("config.json")
         if "vocab_size" not in config or config.get("is_encoder_decoder"):
             raise UserError(f"{where} is not a text encoder, such as BERT or RoBERTa.")
-        model = hugging_face.from_pretrained(public.repository)
+        with blaming(options, where):
+            model = hugging_face.from_pretrained(
+                public.repository, hugging_face.read_config(public.repository, options)
+            )
         tokenizer = hugging_face.library().AutoTokenizer.from_pretrained(public.repository)
         try:
             usual: Pooling = "mean" if public.json("1_Pooling/config.json").get("pooling_mode_mean_tokens") else "first"

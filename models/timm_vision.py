@@ -1,0 +1,124 @@
+"""timm's image models."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .backbone import Backbone, Features
+from .tokens import VisionTransformer
+
+ANY_VIEW_SIZE = {"dynamic_img_size": True, "dynamic_img_pad": True}
+
+
+class Timm(Backbone[Tensor]):
+    net: Any
+
+    def __init__(self, net: nn.Module, options: Mapping[str, Any]) -> None:
+        super().__init__(net)
+        card = self.net.pretrained_cfg
+        self._fixed_size = None
+        if card.get("fixed_input_size") and not getattr(net, "dynamic_img_size", False):
+            size = options.get("img_size", card["input_size"][1:])
+            self._fixed_size = (size, size) if isinstance(size, int) else tuple(size)
+        self._needs_whole_patches = card.get("fixed_input_size", False)
+
+    def _maps(self, images: Tensor) -> list[Tensor]:
+        """A picture that the network cannot take is resized for it, and the maps are resized to cover the picture."""
+        size = tuple(images.shape[2:])
+        accepted = self._accepted_size(size)
+        if accepted == size:
+            return self._run(images, None)[1]
+        _, maps = self._run(F.interpolate(images, accepted, mode="bilinear", antialias=True), None)
+        strides = [accepted[0] // each.shape[2] for each in maps]
+        return [
+            F.interpolate(each, [-(-side // stride) for side in size], mode="bilinear")
+            for each, stride in zip(maps, strides, strict=True)
+        ]
+
+    def _accepted_size(self, size: tuple[int, ...]) -> tuple[int, ...]:
+        if self._fixed_size:
+            return self._fixed_size
+        patches = getattr(self.net, "patch_embed", None)
+        if not self._needs_whole_patches or patches is None or getattr(patches, "dynamic_img_pad", True):
+            return size
+        return tuple(-(-side // patch) * patch for side, patch in zip(size, patches.patch_size, strict=True))
+
+    def _pooled_and_tokens(self, inputs: Tensor) -> Features:
+        states, (last,) = self._run(inputs, 1)
+        return Features.of_map(self.net.forward_head(states), last)
+
+    def _run(self, images: Tensor, stages: int | None) -> tuple[Tensor, list[Tensor]]:
+        """What the head takes, and the maps of the last `stages`, or of all."""
+        if hasattr(self.net, "forward_intermediates"):
+            return self.net.forward_intermediates(images, indices=stages, norm=True)
+        states = self.net.forward_features(images)
+        return states, [self._as_map(states)]
+
+    def _as_map(self, states: Tensor) -> Tensor:
+        if states.ndim == 4:
+            return states.movedim(-1, 1) if getattr(self.net, "output_fmt", None) == "NHWC" else states
+        side = int(states.shape[1] ** 0.5)  # networks that give only tokens take only squares
+        return states[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
+
+
+class TimmViT(VisionTransformer, Timm):
+    def __init__(self, net: nn.Module, options: Mapping[str, Any]) -> None:
+        super().__init__(net, options)
+        self.hook_into(self.net.patch_embed, self.net.blocks, rotary=getattr(net, "rope", None) is not None)
+
+    @property
+    def token_width(self) -> int:
+        return self.net.embed_dim
+
+    def grid(self, images: Tensor) -> tuple[int, int]:
+        return self.net.patch_embed.dynamic_feat_size(images.shape[2:])
+
+    def _encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        states = self.net.forward_features(images)
+        return self.net.forward_head(states), states
+
+
+def wrap(net: nn.Module, options: Mapping[str, Any]) -> Timm:
+    from timm.layers import PatchEmbed
+    from timm.models import Eva
+    from timm.models import VisionTransformer as PlainViT
+
+    # A convolutional stem would show a hidden patch to its neighbours.
+    is_plain_vit = isinstance(net, PlainViT | Eva) and type(net.patch_embed) is PatchEmbed
+    drops_patches = bool(options.get("patch_drop_rate"))
+    return TimmViT(net, options) if is_plain_vit and not drops_patches else Timm(net, options)
+
+
+def create(
+    name: str, channels: int, size: int, given: Mapping[str, Any], **loading: Any
+) -> tuple[nn.Module, dict[str, Any]]:
+    """The model without its classifier, and the arguments that it took. ViTs are made to accept any view size."""
+    import timm
+
+    create_model: Any = partial(timm.create_model, name, num_classes=0, in_chans=channels, **loading)
+    for own in ({"img_size": size, **ANY_VIEW_SIZE}, {"img_size": size}):
+        options = {**own, **given}
+        with suppress(TypeError):  # timm has no way to ask which arguments a family takes
+            return create_model(**options), options
+    return create_model(**given), dict(given)
+
+
+def check_options(net: nn.Module, name: str, options: Mapping[str, Any]) -> None:
+    """Some families, such as Swin, take any argument and ignore the ones that they do not know."""
+    import timm
+
+    classes = [kind for kind in type(net).__mro__ if kind.__module__.startswith("timm.")]
+    known = {key for kind in classes for key in inspect.signature(kind).parameters}
+    unknown = [key for key in options if key not in known]
+    if not unknown:
+        return
+    try:
+        timm.create_model(name, num_classes=0, not_an_argument=True)
+    except TypeError:
+        return  # this family complains by itself, so it has used them
+    raise TypeError(f"{type(net).__name__} has no argument {unknown[0]!r}")
