@@ -32,7 +32,11 @@ Reloaded = Callable[[Tensor], Tensor]
 
 
 def preprocessing_card(encoder: ImageEncoder) -> dict[str, Any]:
-    return encoder.preprocessing.card() | {"front": encoder.front, "features": encoder.backbone.width}
+    card = encoder.preprocessing.card() | {"front": encoder.front, "features": encoder.backbone.width}
+    if encoder.front:
+        statistics = encoder.preprocessing.statistics
+        card |= {"front_mean": statistics.mean, "front_std": statistics.std}
+    return card
 
 
 def export(encoder: Any, target: str, out: Path) -> list[Path]:

@@ -101,5 +101,5 @@ def load(weights: str | Path) -> nn.Module:
     state = load_file(weights) if weights.suffix == ".safetensors" else torch.load(weights, weights_only=True)
     net.load_state_dict(state)
     if card["front"]:
-        net = nn.Sequential(Front(card["front"], card["mean"], card["std"]), net)
+        net = nn.Sequential(Front(card["front"], card["front_mean"], card["front_std"]), net)
     return net.eval()

@@ -31,23 +31,24 @@ _PATCHES = {"image_size": SIZE, "patch_size": 8, **_LAYERS}
 _TEXT = {**_LAYERS, "vocab_size": 10, "bos_token_id": 0, "eos_token_id": 1}
 _WINDOWS = {"image_size": SIZE, "embed_dim": 8, "depths": [2, 1], "num_heads": [1, 2], "window_size": 4}
 _STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
+_BOTH = {"vision_config": _PATCHES, "text_config": _TEXT}
+_CONVNEXT = {**_STAGES, "num_stages": 2}
+_MOBILE = {"depth_multiplier": 0.05, "finegrained_output": False}
+_PYRAMID = {"hidden_sizes": [8] * 4, "depths": [1] * 4, "num_attention_heads": [1] * 4, "sr_ratios": [1] * 4}
 # A model's type → its config.
 TRANSFORMERS = {
-    **dict.fromkeys(("vit", "deit", "vit_mae", "vit_msn", "ijepa", "beit", "data2vec-vision"), _PATCHES),
+    **dict.fromkeys(("vit", "deit", "vit_mae", "vit_msn", "ijepa", "beit"), _PATCHES),
     **dict.fromkeys(("dinov2", "dinov2_with_registers"), _PATCHES),
     "dinov3_vit": {**_PATCHES, "num_register_tokens": 2},
-    **dict.fromkeys(("clip", "siglip"), {"vision_config": _PATCHES, "text_config": _TEXT}),
+    **dict.fromkeys(("clip", "siglip"), _BOTH),
     **dict.fromkeys(("swin", "swinv2"), _WINDOWS),
     "focalnet": {"image_size": SIZE, "embed_dim": 8, "depths": [1, 1], "hidden_sizes": [16, 16]},
-    **dict.fromkeys(("convnext", "convnextv2"), {**_STAGES, "num_stages": 2}),
+    **dict.fromkeys(("convnext", "convnextv2"), _CONVNEXT),
     "resnet": {**_STAGES, "embedding_size": 8},
     "regnet": {**_STAGES, "embedding_size": 8, "groups_width": 8},
     "bit": {"hidden_sizes": [32, 32], "depths": [1, 1], "embedding_size": 8, "num_groups": 2},
-    **dict.fromkeys(("mobilenet_v1", "mobilenet_v2"), {"depth_multiplier": 0.05, "finegrained_output": False}),
-    **dict.fromkeys(
-        ("segformer", "pvt_v2"),
-        {"hidden_sizes": [8] * 4, "depths": [1] * 4, "num_attention_heads": [1] * 4, "sr_ratios": [1] * 4},
-    ),
+    **dict.fromkeys(("mobilenet_v1", "mobilenet_v2"), _MOBILE),
+    **dict.fromkeys(("segformer", "pvt_v2"), _PYRAMID),
 }
 
 

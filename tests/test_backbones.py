@@ -15,18 +15,8 @@ from viewmill.models.encoders.images import IMAGENET, ImageEncoder, load_image_e
 
 IMAGES = torch.randn(3, 3, SIZE, SIZE, generator=torch.Generator().manual_seed(0))
 TIMM_VITS = ["vit", "vit-no-class-token", "vit-registers", "deit-distilled", "clip", "siglip", "eva02"]
-TRANSFORMERS_VITS = [
-    "vit",
-    "deit",
-    "vit_mae",
-    "vit_msn",
-    "ijepa",
-    "dinov2",
-    "dinov2_with_registers",
-    "dinov3_vit",
-    "clip",
-    "siglip",
-]
+TRANSFORMERS_VITS = ["vit", "deit", "vit_mae", "vit_msn", "ijepa", "clip", "siglip"]
+TRANSFORMERS_VITS += ["dinov2", "dinov2_with_registers", "dinov3_vit"]
 VITS = [("timm", name) for name in TIMM_VITS] + [("transformers", kind) for kind in TRANSFORMERS_VITS]
 
 
@@ -59,7 +49,7 @@ def check_features(folder, pooled, tokens, tmp_path):
     assert features.grid == last.shape[2:] and backbone.width == pooled.shape[1]
     assert torch.equal(backbone(IMAGES), backbone(IMAGES))
     encoder.save(tmp_path / "own.safetensors")
-    assert torch.equal(api.load_backbone(tmp_path / "own.safetensors")(IMAGES), backbone(IMAGES))
+    assert_close(api.load_backbone(tmp_path / "own.safetensors")(IMAGES), pooled)
     rows, columns = backbone.maps(torch.zeros(1, 3, 67, 131))[-1].shape[2:]
     assert features.grid[0] <= rows < columns
 

@@ -16,9 +16,8 @@ def backbone_tensors(tensors: Mapping[str, Tensor], wanted: Collection[str], ori
     prefix = _find_prefix(tensors, wanted, origin)
     inside = {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
     if len(inside) < len(tensors):
-        say(
-            f"Using the {len(inside)} tensors of {origin} under {prefix!r}, and not its {len(tensors) - len(inside)} others."
-        )
+        others = len(tensors) - len(inside)
+        say(f"Using the {len(inside)} tensors of {origin} under {prefix!r}, and not its {others} others.")
     return {name: value for name, value in inside.items() if name in wanted or not name.startswith(CLASSIFIERS)}
 
 

@@ -20,12 +20,15 @@ LOADERS = {
 def domain_of(where: str | Path) -> str:
     if is_public(where):
         with public_model(where) as model:
-            return "text" if "vocab_size" in model.json("config.json") else "images"
+            config = model.json("config.json")
+        is_text = "vocab_size" in config and "num_channels" not in config  # BEiT has a vocabulary too
+        return "text" if is_text else "images"
     return stored_domain(Path(where).expanduser())
 
 
 def load_encoder(where: str | Path, **for_images: Any) -> Encoder:
-    domain, given = domain_of(where), {name: value for name, value in for_images.items() if value not in (None, "")}
+    domain = domain_of(where)
+    given = {name: value for name, value in for_images.items() if value not in (None, "")}
     if given and domain != "images":
         raise UserError(f"{where} holds an encoder of {domain}, and `{next(iter(given))}` is for images.")
     module, function = LOADERS[domain]
