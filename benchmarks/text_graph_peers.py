@@ -68,7 +68,7 @@ def sgl(data: Path, tick: Tick) -> None:
     from torch_geometric.nn.conv.gcn_conv import gcn_norm
     from torch_geometric.utils import dropout_edge, to_torch_csr_tensor
 
-    ours, device = Recommender.untrained(read_pairs(data), 64, 3).backbone, harness.device()
+    ours, device = Recommender.untrained(read_pairs(data).pairs, 64, 3).backbone, harness.device()
     links, users, nodes = ours.links.to(device), ours.users, len(ours.links)
     edges, model = torch.stack([links.owners, links.values]), LightGCN(nodes, 64, 3, normalize=False).to(device)
 

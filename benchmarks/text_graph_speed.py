@@ -13,7 +13,7 @@ import per_sample
 import text_graph_peers
 import training
 from harness import OURS, Figures
-from viewmill.engine.config import load_config
+from viewmill.engine.configure import load_config
 from viewmill.engine.loop import Training
 from viewmill.pipelines.text.files import TextFile
 

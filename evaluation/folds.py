@@ -2,34 +2,36 @@
 
 import warnings
 from collections import Counter
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics.pairwise import euclidean_distances
 from sklearn.model_selection import StratifiedKFold
 from sklearn.multiclass import OneVsRestClassifier
+from sklearn.preprocessing import scale
 from sklearn.svm import SVC
 
-from ..common.errors import UserError
 from ..common.workers import Workers
 from ..models.encoders.graphs import GraphEncoder
 from ..pipelines.graphs.files import GraphFile
 from ..pipelines.randomness import sample_ids
+from . import intervals
 
-FOLDS, INNER_FOLDS = 10, 5
+FOLDS = 10
+INNER_FOLDS = 5
 SEARCHED_PENALTIES = tuple(10.0**power for power in range(-3, 4))
-GCC_GRAPH_PENALTY, GCC_NODE_PENALTY = 1e5, 1e3
+BASELINE_PENALTIES = (1.0, 10.0, 100.0)
+GCC_GRAPH_PENALTY = 1e5
+GCC_NODE_PENALTY = 1e3
 MOST_SCORED = 10_000  # an SVM's kernel is held whole
-Array = NDArray[Any]
+MOST_DEGREE = 64  # higher ones share the last bin of a graph's histogram
+Array = np.ndarray
+Split = tuple[Array, Array]
 
 
-def _svm(
-    features: Array, distances: Array, labels: Array, penalties: tuple[float, ...], split: tuple[Array, Array]
-) -> float:
+def _svm(features: Array, distances: Array, labels: Array, penalties: tuple[float, ...], split: Split) -> float:
     """An RBF kernel of scikit-learn's usual width, from distances that all folds share."""
     train, test = split
     kernel = np.exp(-distances[:, train] / (features.shape[1] * features[train].var() or 1))
@@ -39,15 +41,18 @@ def _svm(
         return SVC(C=penalty, kernel="precomputed").fit(fitted, fitted_labels).score(scored, scored_labels)
 
     totals = np.zeros(len(penalties))
-    for inner, held in StratifiedKFold(INNER_FOLDS).split(train, labels[train]) if len(penalties) > 1 else ():
-        data = known[np.ix_(inner, inner)], labels[train[inner]], known[np.ix_(held, inner)], labels[train[held]]
-        totals += [accuracy(penalty, *data) for penalty in penalties]
+    if len(penalties) > 1:
+        for inner, rest in StratifiedKFold(INNER_FOLDS).split(train, labels[train]):
+            fitted = known[np.ix_(inner, inner)], labels[train[inner]]
+            scored = known[np.ix_(rest, inner)], labels[train[rest]]
+            totals += [accuracy(penalty, *fitted, *scored) for penalty in penalties]
     return accuracy(penalties[totals.argmax()], known, labels[train], kernel[test], labels[test])
 
 
-def _logistic(features: Array, labels: Array, split: tuple[Array, Array]) -> float:
+def _logistic(features: Array, labels: Array, split: Split) -> float:
+    train, test = split
     model = OneVsRestClassifier(LogisticRegression(C=GCC_NODE_PENALTY, solver="newton-cholesky"))
-    return model.fit(features[split[0]], labels[split[0]]).score(features[split[1]], labels[split[1]])
+    return model.fit(features[train], labels[train]).score(features[test], labels[test])
 
 
 def cross_validate(
@@ -61,27 +66,78 @@ def cross_validate(
         score = partial(_logistic, features, labels)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # of classes too rare to be in every fold
         splits = StratifiedKFold(FOLDS, shuffle=True, random_state=seed).split(features, labels)
-        scores = 100 * np.array(list(Workers().map(score, splits)))
-    return {"accuracy": float(scores.mean()), "deviation": float(scores.std())}
+        scores = np.array(list(Workers().map(score, splits)))
+    accuracy = intervals.share(float(scores.mean()) * len(labels), len(labels)).percent()
+    return accuracy.named("accuracy") | {"deviation": 100 * float(scores.std()), "scored": len(labels)}
 
 
-def labelled_ids(file: GraphFile) -> list[int]:
-    """Those that can be scored; none, unless two classes can be in every fold."""
-    ids = [number for number, name in enumerate(file.names) if name in file.labels]
-    sizes = Counter(file.labels[file.names[number]] for number in ids)
-    return ids if sum(size >= FOLDS for size in sizes.values()) > 1 else []
+class Folds:
+    """The labelled graphs of a file, or the labelled nodes of its only graph.
+
+    A copy of an earlier graph is left out, since the two could fall on both sides of a fold.
+    """
+
+    def __init__(self, file: GraphFile, seed: int = 0, most: int = MOST_SCORED, keep_repeats: bool = False) -> None:
+        self._file = file
+        self._seed = seed % 2**32
+        self._what = "nodes" if file.is_one_graph else "graphs"
+        labelled = [number for number, name in enumerate(file.names) if name in file.labels]
+        distinct = labelled if file.is_one_graph or keep_repeats else _first_copies(file, labelled)
+        self._unlabelled = len(file.names) - len(labelled)
+        self.repeats = len(labelled) - len(distinct)
+        self._unsampled = max(len(distinct) - most, 0)
+        self._ids = [distinct[place] for place in sample_ids(len(distinct), most)]
+        self._labels = [file.labels[file.names[number]] for number in self._ids]
+
+    def describe(self) -> str:
+        left_out = {
+            "have no label": self._unlabelled,
+            "are copies of earlier ones": self.repeats,
+            "are beyond the number that is sampled": self._unsampled,
+        }
+        reasons = "".join(f"; {count:,} more {reason}" for reason, count in left_out.items() if count)
+        return f"{len(self._ids):,} {self._what} of {len(set(self._labels))} class(es) are scored{reasons}."
+
+    @property
+    def shortage(self) -> str | None:
+        """Why there can be no score, unless two classes can be in every fold."""
+        if sum(size >= FOLDS for size in Counter(self._labels).values()) > 1:
+            return None
+        advice = "`eval folds --keep-repeats` scores copies too" if self.repeats else "See --labels"
+        need = f"Scoring needs {FOLDS} labelled {self._what} in each of two classes"
+        return f"{need}, which {self._file.path} lacks. {advice}."
+
+    def _validate(self, features: Array, graph_penalties: tuple[float, ...]) -> dict[str, float]:
+        labels = np.unique(self._labels, return_inverse=True)[1]
+        return cross_validate(features, labels, None if self._file.is_one_graph else graph_penalties, self._seed)
+
+    def score(self, encoder: GraphEncoder, device: torch.device) -> dict[str, float]:
+        features = encoder.encode(self._file, torch.tensor(self._ids), device).cpu().numpy()
+        return self._validate(features, (GCC_GRAPH_PENALTY,) if encoder.walks else SEARCHED_PENALTIES)
+
+    @cached_property
+    def degree_baseline(self) -> dict[str, float]:
+        """The score of a node's degree, or of the number of a graph's nodes that have each degree."""
+        degrees = self._file.links.counts.numpy()
+        if self._file.is_one_graph:
+            features = scale(np.log1p(degrees[self._ids, None]))
+        else:
+            by_graph = np.split(degrees.clip(max=MOST_DEGREE), self._file.starts[1:-1].numpy())
+            features = np.log1p([np.bincount(by_graph[number], minlength=MOST_DEGREE + 1) for number in self._ids])
+        return self._validate(features, BASELINE_PENALTIES)
 
 
-def score_folds(
-    encoder: GraphEncoder, file: GraphFile, device: torch.device, seed: int = 0, most: int = MOST_SCORED
-) -> dict[str, Any]:
-    if not (ids := labelled_ids(file)):
-        what = "nodes" if file.is_one_graph else "graphs"
-        raise UserError(
-            f"Scoring needs {FOLDS} labelled {what} in each of two classes, which {file.path} lacks. See --labels."
-        )
-    ids = [ids[place] for place in sample_ids(len(ids), most)]
-    features = encoder.encode(file, torch.tensor(ids), device).cpu().numpy()
-    labels = np.unique([file.labels[file.names[number]] for number in ids], return_inverse=True)[1]
-    penalties = None if file.is_one_graph else (GCC_GRAPH_PENALTY,) if encoder.walks else SEARCHED_PENALTIES
-    return cross_validate(features, labels, penalties, seed) | {"scored": len(ids)}
+def _first_copies(file: GraphFile, ids: list[int]) -> list[int]:
+    """Graphs are copies if they have the same label, and the same nodes and edges in the same order."""
+    starts = file.starts.tolist()
+    offsets = file.links.offsets.numpy()
+    neighbours = file.links.values.numpy()
+    firsts: dict[object, int] = {}
+    for number in ids:
+        start = starts[number]
+        stop = starts[number + 1]
+        degrees = np.diff(offsets[start : stop + 1])
+        edges = neighbours[offsets[start] : offsets[stop]] - start
+        node_labels = tuple((file.node_labels or [])[start:stop])
+        firsts.setdefault((file.labels[file.names[number]], degrees.tobytes(), edges.tobytes(), node_labels), number)
+    return list(firsts.values())

@@ -1,48 +1,110 @@
-"""`viewmill eval` on text, graphs and interactions. Each imports only its own libraries."""
+"""`viewmill eval` on text, graphs and interactions. Each imports only its own libraries, and says what it has read."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ..common.errors import UserError
+from ..common.progress import say
+from ..models.text import Pooling
+from ..pipelines.tables.words import column_names
+
+Data = Path | Sequence[Path]
+Result = dict[str, object]
 
 
-def sts(where: str, data: Path, device: torch.device, pooling: Any = None) -> dict[str, Any]:
+def _several(data: Data) -> Sequence[Path]:
+    return [data] if isinstance(data, Path) else data
+
+
+def sts(
+    where: str, data: Data, device: torch.device, pooling: Pooling | None = None, columns: Sequence[str] = ()
+) -> Result:
     from ..models.encoders.text import load_text_encoder
-    from ..pipelines.text.files import TextFile
-    from .text_scores import Pairs
+    from .text_scores import ScoredPairs
 
-    pairs, encoder = Pairs.read(TextFile(data)), load_text_encoder(where, pooling)
-    scores = {"spearman": pairs.score(encoder, device), "word_overlap": pairs.word_overlap()}
-    return scores | {"pairs": len(pairs.scores), "pooling": encoder.backbone.pooling}
+    pairs = ScoredPairs.read(_several(data), column_names(columns))
+    say(pairs.account)
+    encoder = load_text_encoder(where, pooling)
+    scores = pairs.score(encoder, device).named("spearman") | pairs.word_overlap().named("word_overlap")
+    return {**scores, "pairs": len(pairs.scores), "pooling": encoder.backbone.pooling}
 
 
-def probe(where: str, data: Path, val: Path | None, device: torch.device, pooling: Any = None) -> dict[str, Any]:
+def probe(
+    where: str,
+    data: Data,
+    val: Path | None,
+    device: torch.device,
+    pooling: Pooling | None = None,
+    columns: Sequence[str] = (),
+) -> Result:
     from ..models.encoders.text import load_text_encoder
-    from ..pipelines.text.files import TextFile
-    from . import text_scores
+    from .text_scores import LabelledSentences
 
-    if val and val.resolve() == data.resolve():
+    if val and any(val.resolve() == path.resolve() for path in _several(data)):
         raise UserError("--val is the same as --data, so the probe would be scored on what it learnt. Leave --val out.")
-    train, test = TextFile(data), TextFile(val) if val else None
-    return text_scores.probe(load_text_encoder(where, pooling), train, test, device)
+    sentences = LabelledSentences(_several(data), val, column_names(columns))
+    say(sentences.account)
+    return {**sentences.probe(load_text_encoder(where, pooling), device), "shared": sentences.shared}
 
 
-def folds(where: str, data: Path, device: torch.device, labels: Path | None = None, seed: int = 0) -> dict[str, Any]:
+def folds(
+    where: str,
+    data: Data,
+    device: torch.device,
+    labels: Path | None = None,
+    seed: int = 0,
+    columns: Sequence[str] = (),
+    keep_repeats: bool = False,
+) -> Result:
     from ..models.encoders.graphs import load_graph_encoder
     from ..pipelines.graphs.files import read_graphs
-    from .folds import score_folds
+    from .folds import Folds
 
-    file, encoder = read_graphs(data, labels), load_graph_encoder(where)
-    trained = score_folds(encoder, file, device, seed % 2**32)
-    return trained | {"untrained": score_folds(encoder.untrained_baseline(file, device), file, device, seed % 2**32)}
+    encoder = load_graph_encoder(where)
+    file = read_graphs(data, labels, column_names(columns), encoder.columns)
+    scored = Folds(file, seed, keep_repeats=keep_repeats)
+    say(f"{file.account}\n{scored.describe()}")
+    if scored.shortage:
+        raise UserError(scored.shortage)
+    return {
+        **scored.score(encoder, device),
+        "repeats": scored.repeats,
+        "untrained": scored.score(encoder.untrained_baseline(file, device), device),
+        "degree": scored.degree_baseline,
+    }
 
 
-def rank(where: str, data: Path, device: torch.device, k: int = 20, columns: Sequence[str] = ()) -> dict[str, Any]:
+def rank(
+    where: str,
+    data: Data,
+    device: torch.device,
+    k: int = 20,
+    columns: Sequence[str] = (),
+    min_rating: float | None = None,
+) -> Result:
     from ..models.encoders.recommender import load_recommender
-    from .ranking import HeldOutPairs
+    from .ranking import TRAINED_ON, VALIDATED_ON, HeldOutPairs, without_trained
 
-    pairs = HeldOutPairs(load_recommender(where), data, columns)
-    return pairs.score(device, k) | {"k": k, "popularity": pairs.score(device, k, popularity=True)}
+    recommender = load_recommender(where)
+    file = without_trained(recommender.read(data, column_names(columns), min_rating), recommender)
+    masked = recommender.validation
+    if masked:
+        validated = file.pairs.among(masked)
+        if validated.all():
+            say("These are the run's validation pairs. They chose its weights, so they flatter it a little.")
+            masked = None
+        else:
+            file = file.without(validated, VALIDATED_ON)
+    say(file.account.describe("pairs"))
+    pairs = HeldOutPairs(recommender, file.pairs, masked)
+    name, baseline = pairs.baseline
+    return {
+        **pairs.score(device, k),
+        "k": k,
+        "pairs": len(file.pairs),
+        "left_out": {reason: file.account.count(reason) for reason in (TRAINED_ON, VALIDATED_ON)},
+        name: pairs.score(device, k, baseline),
+        "popularity": pairs.score(device, k, recommender.by_popularity),
+    }

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..common.devices import to_device
 from ..common.ragged import counting
+from ..common.timing import StageTimer
 from .batch import Batch
 from .order import Order
 from .randomness import Purpose, derived_seed
@@ -70,32 +71,34 @@ class ResidentFeed(ABC):
     def make(self, ids: Tensor, own: slice, draw: Draw) -> Sequence[Batch[Any]]:
         """From (steps, global batch) ids, this rank's batches: the `own` columns."""
 
-    def batches(
-        self, order: Order, steps: Iterable[int], seconds: dict[str, float] | None = None
-    ) -> Iterator[Batch[Any]]:
+    def batches(self, order: Order, steps: Iterable[int], timer: StageTimer | None = None) -> Iterator[Batch[Any]]:
         """Views have sizes that the host must read. On a stream of their own, that does not wait for the last step."""
-        aside = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-        own, together = slice(int(order.places[0]), int(order.places[-1]) + 1), self.steps_at_once(order)
-        if aside:
-            aside.wait_stream(torch.cuda.current_stream(self.device))
+        side_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        own = slice(int(order.places[0]), int(order.places[-1]) + 1)
+        together = self.steps_at_once(order)
+        if side_stream:
+            side_stream.wait_stream(torch.cuda.current_stream(self.device))
         for block, wanted in groupby(steps, lambda step: step // together):
-            started, draw = time.perf_counter(), Draw(derived_seed(Purpose.VIEWS, order.seed, block), self.device)
+            started = time.perf_counter()
+            draw = Draw(derived_seed(Purpose.VIEWS, order.seed, block), self.device)
             ids = np.stack([order.global_ids(block * together + place) for place in range(together)])
-            with torch.cuda.StreamContext(aside):
+            with torch.cuda.StreamContext(side_stream):
                 made = self.make(to_device(ids, self.device), own, draw)
-            if aside:
-                (main := torch.cuda.current_stream(self.device)).wait_stream(aside)
+            if side_stream:
+                main_stream = torch.cuda.current_stream(self.device)
+                main_stream.wait_stream(side_stream)
                 for tensor in _tensors(made):
-                    tensor.record_stream(main)
-            if seconds is not None:
-                seconds["views"] = seconds.get("views", 0) + time.perf_counter() - started
+                    tensor.record_stream(main_stream)
+            if timer is not None:
+                timer.add("views", time.perf_counter() - started)
             for step in wanted:
                 yield replace(made[step % together], seed=order.begin(step))
 
 
 def by_step(ids: Tensor, *stacks: Samples) -> list[Batch[Any]]:
     """From (steps, samples) ids, and stacks that hold one step after another."""
-    return [Batch(own, tuple(rest)) for own, *rest in zip(ids, *(each.chunk(len(ids)) for each in stacks), strict=True)]
+    chunks = [stack.chunk(len(ids)) for stack in stacks]
+    return [Batch(step_ids, tuple(parts)) for step_ids, *parts in zip(ids, *chunks, strict=True)]
 
 
 def own_rows(ids: Tensor, own: slice, views: int = 1) -> Tensor:
@@ -103,8 +106,11 @@ def own_rows(ids: Tensor, own: slice, views: int = 1) -> Tensor:
     return counting(views * ids.numel(), ids).view(-1, ids.shape[1])[:, own].flatten()
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def _tensors(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    for member in vars(value).values() if is_dataclass(value) else value if isinstance(value, tuple | list) else ():
-        yield from _tensors(member)
+    elif is_dataclass(value):
+        yield from _tensors(list(vars(value).values()))
+    elif isinstance(value, tuple | list):
+        for member in value:
+            yield from _tensors(member)

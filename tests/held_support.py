@@ -5,7 +5,7 @@ import random
 import torch
 
 from viewmill import api
-from viewmill.engine.config import load_config
+from viewmill.engine.configure import load_config
 from viewmill.engine.loop import Training
 from viewmill.engine.recipes import recipe_names
 

@@ -106,7 +106,7 @@ def test_gin_and_its_gradients_equal_torch_geometrics(released):
 
 def test_graphcls_denominator_leaves_out_the_positive(held, tmp_path):
     run = open_run("graphcl", held, tmp_path)
-    method, (batch,) = run.method.to(run.device), run.task.batches(run.order, [0])
+    method, (batch,) = run.method.to(DEVICE), run.task.batches(run.order, [0])
     plain, other = (method.head(method.backbone(view)) for view in batch.views)
     powers = (F.cosine_similarity(plain[:, None], other, dim=2) / 0.2).exp()
     expected = -(powers.diagonal() / (powers.sum(1) - powers.diagonal())).log().mean()

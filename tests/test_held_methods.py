@@ -59,7 +59,7 @@ def test_the_loss_falls(held, tmp_path, method):
 @every_method
 def test_a_step_on_the_gpu_never_waits_for_it(held, tmp_path, method):
     run = open_run(method, held, tmp_path)
-    stepper, (first, second) = Stepper(run.method, run.config, run.device), run.task.batches(run.order, [0, 1])
+    stepper, (first, second) = Stepper(run.method, run.config, DEVICE), run.task.batches(run.order, [0, 1])
     assert step_without_waiting(stepper, first, second).loss.isfinite()
 
 

@@ -14,7 +14,7 @@ from viewmill import api
 from viewmill.evaluation.ranking import HeldOutPairs
 from viewmill.models.encoders.recommender import Recommender
 from viewmill.pipelines.interactions.feed import GraphDrops, TripleFeed
-from viewmill.pipelines.interactions.files import read_pairs
+from viewmill.pipelines.interactions.files import Pairs, read_pairs
 from viewmill.pipelines.order import Order
 
 
@@ -36,7 +36,7 @@ def open_feed(pairs, **drops):
 @pytest.mark.kernels
 @pytest.mark.parametrize("drop", ["edges", "nodes", "layers"])
 def test_views_last_an_epoch_and_have_their_own_degrees(held, drop):
-    feed = open_feed(read_pairs(held / "pairs.csv"), drop=drop, ratio=0.25)
+    feed = open_feed(read_pairs(held / "pairs.csv").pairs, drop=drop, ratio=0.25)
     first, last, later = (
         [[dense(each) for each in view] for view in batch.stacks]
         for batch in feed.batches(Order(360, 100, 0), [0, 2, 3])
@@ -55,7 +55,7 @@ def test_views_last_an_epoch_and_have_their_own_degrees(held, drop):
 def test_triples_are_uniform_over_users_then_over_the_items_that_they_have_and_lack():
     owned = {"a": "03", "b": "1", "c": "0124", "greedy": "01234"}
     pairs = [user for user, items in owned.items() for _ in items], [item for items in owned.values() for item in items]
-    (batch,) = open_feed(pairs).batches(Order(30_000, 30_000, 0), [0])
+    (batch,) = open_feed(Pairs.of(*pairs)).batches(Order(30_000, 30_000, 0), [0])
     for row, has in ((1, True), (2, False)):
         found = Counter(("abc"[user], str(item - 4)) for user, item in batch.nodes[[0, row]].T.tolist())
         options = {user: [item for item in "01234" if (item in owned[user]) == has] for user in "abc"}
@@ -67,7 +67,7 @@ def test_triples_are_uniform_over_users_then_over_the_items_that_they_have_and_l
 @pytest.mark.parametrize("method", ["sgl", "sgl layers", "lightgcn"])
 def test_the_loss_and_its_gradient_follow_the_formula(held, tmp_path, method):
     run = open_run(method, held, tmp_path, batch_size=128)
-    model, (batch,) = run.method.to(run.device), run.task.batches(run.order, [0])
+    model, (batch,) = run.method.to(DEVICE), run.task.batches(run.order, [0])
     table, (users, liked, lacked), links = model.backbone.table, batch.nodes, model.backbone.links
 
     def smoothed(matrices):
@@ -93,11 +93,11 @@ def test_lists_use_the_users_ids_and_agree_with_the_scores(held, tmp_path, capsy
     run = train_held("sgl", held, tmp_path / "run", epochs=12, batch_size=120, **{"optimiser.lr": 0.02})
     (test := tmp_path / "test.csv").write_text((held / "held-out.csv").read_text() + "user 0,never seen\n")
     run_command(capsys, "recommend", run, "--out", tmp_path / "top.jsonl", "--k", 15)
-    lists, had, wanted = defaultdict(list), set(zip(*read_pairs(held / "pairs.csv"), strict=True)), defaultdict(set)
+    lists, had, wanted = defaultdict(list), set(read_pairs(held / "pairs.csv").pairs.tolist()), defaultdict(set)
     for row in map(json.loads, (tmp_path / "top.jsonl").read_text().splitlines()):
         lists[row["user"]].append(row["item"])
         assert (row["user"], row["item"]) not in had and row["rank"] == len(lists[row["user"]])
-    for user, item in zip(*read_pairs(test), strict=True):
+    for user, item in read_pairs(test).pairs.tolist():
         wanted[user].add(item)
     gains = [1 / math.log2(rank + 1) for rank in range(1, 16)]
     recall = sum(len(items.intersection(lists[user])) / len(items) for user, items in wanted.items()) / 40
@@ -121,5 +121,7 @@ def test_ids_stay_text_in_a_spreadsheet_and_short_lists_stay_short(tmp_path, cap
 
 def test_popularity_on_last_fm(real_files):
     folder = real_files / "interactions/lastfm"
-    pairs = HeldOutPairs(Recommender.untrained(read_pairs(folder / "train.txt.gz"), 4, 1), folder / "test.txt.gz")
-    assert pairs.score(DEVICE, popularity=True) == pytest.approx({"recall": 0.0957, "ndcg": 0.0677}, abs=5e-5)
+    recommender = Recommender.untrained(read_pairs(folder / "train.txt.gz").pairs, 4, 1)
+    pairs = HeldOutPairs(recommender, read_pairs(folder / "test.txt.gz").pairs)
+    scores = pairs.score(DEVICE, scorer=recommender.by_popularity)
+    assert (scores["recall"], scores["ndcg"]) == pytest.approx((0.0957, 0.0677), abs=5e-5)

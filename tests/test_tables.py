@@ -21,7 +21,7 @@ TABLES = {
 READERS = {
     "labelled": lambda path: list(zip(*TextFile(path).labelled()[::-1], strict=True)),
     "scored": lambda path: [(*row[:2], f"{row[2]:g}") for row in zip(*TextFile(path).scored_pairs(), strict=True)],
-    "pairs": lambda path: list(zip(*read_pairs(path), strict=True)),
+    "pairs": lambda path: read_pairs(path).pairs.tolist(),
     "edges": lambda path: (read_graphs(path).names, read_graphs(path).links.values.tolist()),
 }
 FORMS = {
@@ -74,9 +74,9 @@ def test_decimal_commas_chosen_columns_comments_and_lists_of_items(tmp_path):
     assert TextFile(path).scored_pairs()[2] == [2.5, 0.25]
     assert TextFile(path, ["2"]).sentences() == ["four five six", "eight of them"]
     path.write_text("when,who,what\n1,u1,i1\n2,u2,i1\n")
-    assert read_pairs(path, ["Who", "what"]) == (["u1", "u2"], ["i1", "i1"])
+    assert read_pairs(path, ["Who", "what"]).pairs.tolist() == [("u1", "i1"), ("u2", "i1")]
     path.write_text("0 5 6 7\n1 5\n2 6 8\n")
-    assert read_pairs(path) == (list("000122"), list("567568"))
+    assert read_pairs(path).pairs.tolist() == list(zip("000122", "567568", strict=True))
     path.write_text("# Directed graph, 3 nodes\n# FromNodeId\tToNodeId\n10\t9\n9\t2\n")
     assert read_graphs(path).names == ["2", "9", "10"]
 

@@ -16,7 +16,7 @@ from held_support import SYNONYMS, TOKENS, open_run, train_held, write_model
 from support import CPU, DEVICE, refusal, run_command
 from viewmill import api
 from viewmill.common.ragged import Ragged
-from viewmill.evaluation.text_scores import Pairs
+from viewmill.evaluation.text_scores import ScoredPairs
 from viewmill.models.encoders.text import load_text_encoder
 from viewmill.pipelines.resident import Draw
 from viewmill.pipelines.text import eda, edits
@@ -179,7 +179,7 @@ def test_features_and_gradients_equal_the_librarys_padded_pass(tmp_path, kind, p
 
 def method_and_batch(name, held, tmp_path, **own):
     run = open_run(name, held, tmp_path, dropout=False, **own)
-    return run.method.to(run.device), next(run.task.batches(run.order, [0]))
+    return run.method.to(DEVICE), next(run.task.batches(run.order, [0]))
 
 
 def test_supervised_simcse_puts_every_negative_in_the_denominator(held, tmp_path):
@@ -255,5 +255,5 @@ def test_repeats_and_validation_sentences_are_not_trained_on(held, tmp_path, cap
 
 @pytest.mark.parametrize(("part", "expected"), [("dev", 65.4), ("test", 56.5)])
 def test_word_overlap_on_sts_b(real_files, part, expected):
-    pairs = Pairs.read(TextFile(real_files / f"text/stsb/{part}.csv.gz"))
-    assert pairs.word_overlap() == pytest.approx(expected, abs=0.05)
+    pairs = ScoredPairs.read([real_files / f"text/stsb/{part}.csv.gz"])
+    assert pairs.word_overlap().value == pytest.approx(expected, abs=0.05)

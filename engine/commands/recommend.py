@@ -22,8 +22,9 @@ def run(options: argparse.Namespace) -> None:
 
     refuse_existing(options.out)
     recommender = load_recommender(options.encoder)
-    users = options.users or recommender.users
-    if unknown := sorted(set(users) - set(recommender.users)):
+    users = list(dict.fromkeys(options.users or recommender.users))
+    unknown = sorted(set(users) - set(recommender.users))
+    if unknown:
         raise UserError(f"{options.encoder} was not trained on the user(s) {', '.join(map(repr, unknown[:5]))}.")
     rows = recommender.recommendations(users, options.k, default_device())
     write_table(options.out, ("user", "rank", "item", "score"), rows)

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from ...common.errors import UserError
+from ...common.timing import StageTimer
+from ...pipelines.batch import Batch
 from ...pipelines.order import Order
 from ...pipelines.resident import ResidentFeed
 from ..config import Config
@@ -16,14 +18,27 @@ from .base import Task
 
 
 class ResidentConfig(Config):
-    compile: Literal[False] = False  # no two batches have the same shape
+    compile: Literal[False] = False
+    """The network is never compiled, since no two batches have the same shape."""
 
 
 class ResidentTask(Task):
-    def __init__(self, config: Any, device: torch.device, dtype: torch.dtype, network: nn.Module | None) -> None:
+    accounts: list[str]  # of the rows of every file that was read
+    stage_seconds: StageTimer
+
+    def __init__(
+        self, config: ResidentConfig, device: torch.device, dtype: torch.dtype, network: nn.Module | None
+    ) -> None:
         super().__init__(config, device, dtype, network)
         if network is not None:
             raise UserError("Only methods for images take your own module as their backbone.")
+
+    @abstractmethod
+    def summary(self) -> str:
+        """One line on what is trained on."""
+
+    def describe(self) -> str:
+        return "\n".join([*self.accounts, self.summary()])
 
     @abstractmethod
     def open_feed(self) -> ResidentFeed: ...
@@ -32,5 +47,5 @@ class ResidentTask(Task):
         self.feed = self.open_feed()
         return "the data is held on the device"
 
-    def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Any]:
+    def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Batch[Any]]:
         return self.feed.batches(order, steps, self.stage_seconds)

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import PositiveInt
 from torch import Tensor
 
 from ...common.errors import UserError
-from ...common.progress import Progress
+from ...common.progress import Progress, say
 from ...common.ragged import counting
 from ...common.settings import Settings
 from ...pipelines.graphs.files import GraphFile, read_graphs
@@ -19,15 +22,17 @@ from ...pipelines.graphs.walks import Structure, Walks
 from ...pipelines.resident import Draw
 from ..backbone import Backbone
 from ..gin import build_gin
-from .base import TableEncoder, evaluating, load_strictly, read_weights
+from .base import TableEncoder, described_by, evaluating, load_strictly, read_weights
+from .baseline import fitted_baseline
 
 BATCH = 256
-STATISTICS_SAMPLE = 1024
 
 
 class GinShape(Settings):
     width: PositiveInt = 32
+    """The length of a node's vector in each layer."""
     layers: PositiveInt = 3
+    """How many times each node gathers from its neighbours."""
 
 
 @dataclass
@@ -36,6 +41,7 @@ class GraphEncoder(TableEncoder):
     shape: GinShape
     kinds: list[str]  # the node labels that it knows
     walks: Walks | None  # GCC's
+    columns: tuple[str, ...] = ()  # of an edge list, as the run was told them
 
     @classmethod
     def untrained(cls, shape: GinShape, kinds: list[str], walks: Walks | None) -> "GraphEncoder":
@@ -44,28 +50,43 @@ class GraphEncoder(TableEncoder):
 
     def description(self) -> dict[str, Any]:
         walks = self.walks.model_dump() if self.walks else None
-        return {"domain": "graphs", "shape": self.shape.model_dump(), "kinds": self.kinds, "walks": walks}
+        return {
+            "domain": "graphs",
+            "shape": self.shape.model_dump(),
+            "kinds": self.kinds,
+            "walks": walks,
+            "columns": list(self.columns),
+        }
 
-    def _views(self, file: GraphFile, ids: Tensor, device: torch.device) -> Iterator[list[Graphs]]:
-        """For each batch, the views whose features are averaged."""
-        graphs, draw = file.graphs(self.kinds).to(device), Draw(0, device)
+    def check(self, file: GraphFile) -> None:
+        """Refuse a file that cannot be encoded."""
         if self.walks is None and file.is_one_graph:
             raise UserError(
                 f"{file.path} holds one graph, and GraphCL embeds whole graphs. For its nodes, train gcc-base."
             )
+        file.require_kinds(self.kinds)
+
+    def _views(self, file: GraphFile, ids: Tensor, device: torch.device) -> Iterator[list[Graphs]]:
+        """For each batch, the views whose features are averaged."""
+        self.check(file)
+        graphs = file.graphs(self.kinds).to(device)
+        draw = Draw(0, device)
         structure = Structure(graphs.links, self.walks) if self.walks else None
-        for own in ids.to(device).split(BATCH):
+        for batch in ids.to(device).split(BATCH):
             if structure is None:
-                yield [graphs.take(own)]
+                yield [graphs.take(batch)]
             elif file.is_one_graph:
-                yield [structure.around(own, draw) for _ in range(2)]
+                yield [structure.around(batch, draw) for _ in range(2)]
             else:  # the seed is the first node of the highest degree
-                members = graphs.members.take(own)
-                ranked = (members.owners * len(graphs.links) - graphs.links.counts[members.values]).argsort(stable=True)
-                yield [structure.subgraphs(members, members.values[ranked[members.offsets[:-1]]])]
+                members = graphs.members.take(batch)
+                degrees = graphs.links.counts[members.values]
+                ranked = (members.owners * len(graphs.links) - degrees).argsort(stable=True)
+                seeds = members.values[ranked[members.offsets[:-1]]]
+                yield [structure.subgraphs(members, seeds)]
 
     def encode(self, file: GraphFile, ids: Tensor, device: torch.device) -> Tensor:
-        backbone, parts = self.backbone.to(device), []
+        backbone = self.backbone.to(device)
+        parts = []
         with evaluating(backbone), Progress("embedding", len(ids)) as progress:
             for views in self._views(file, ids, device):
                 parts.append(torch.stack([backbone(view) for view in views]).mean(0).float())
@@ -73,22 +94,26 @@ class GraphEncoder(TableEncoder):
         return torch.cat(parts)
 
     def embed(self, data: Path, device: torch.device) -> tuple[Tensor, list[str]]:
-        file = read_graphs(data)
+        file = read_graphs(data, remembered=self.columns)
+        say(file.account)
         return self.encode(file, counting(len(file.names), file.starts), device), file.names
 
     def untrained_baseline(self, file: GraphFile, device: torch.device) -> "GraphEncoder":
         """The same network with random weights, and with batch-norm statistics fitted to the data."""
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            twin, ids = self.untrained(self.shape, self.kinds, self.walks), torch.randperm(len(file.names))
-        batches = (views[0] for views in twin._views(file, ids[:STATISTICS_SAMPLE], device))
-        torch.optim.swa_utils.update_bn(batches, twin.backbone.to(device))
-        return twin
+
+        def batches_of(ids: NDArray[np.int64]) -> Iterator[Graphs]:
+            return (views[0] for views in self._views(file, torch.from_numpy(ids), device))
+
+        build = partial(self.untrained, self.shape, self.kinds, self.walks)
+        return fitted_baseline(build, batches_of, len(file.names), device)
 
 
 def load_graph_encoder(where: str | Path) -> GraphEncoder:
     tensors, description = read_weights(Path(where).expanduser(), "graphs")
-    walks = Walks(**description["walks"]) if description["walks"] else None
-    encoder = GraphEncoder.untrained(GinShape(**description["shape"]), description["kinds"], walks)
+    with described_by(where):
+        walks = Walks(**description["walks"]) if description["walks"] else None
+        kinds = list(map(str, description["kinds"]))
+        encoder = GraphEncoder.untrained(GinShape(**description["shape"]), kinds, walks)
+        encoder.columns = tuple(map(str, description.get("columns", ())))
     load_strictly(encoder.backbone.net, tensors, where)
     return encoder

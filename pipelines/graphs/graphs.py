@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +14,9 @@ from ..resident import Samples
 def linked(sources: Tensor, targets: Tensor, nodes: int) -> Ragged:
     """Each node's neighbours, rising, without self-loops or repeats. Edges go both ways."""
     keys = torch.cat([sources * nodes + targets, targets * nodes + sources])
-    return Ragged.from_keys(keys.masked_select((sources != targets).repeat(2)).unique(), nodes, nodes)
+    # NumPy sorts several times as fast as torch does on a CPU.
+    keys = torch.from_numpy(np.sort(keys[(sources != targets).repeat(2)].cpu().numpy())).to(keys.device)
+    return Ragged.from_keys(keys.unique_consecutive(), nodes, nodes)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...common.errors import UserError
-from ..tables import read_table, read_text
+from ..tables import read_text
+from ..tables.reading import read_table
 
 Thesaurus = Callable[[str], list[str]]  # from a word in lower case to its synonyms, sorted
 WORDNET = Path("/usr/share/wordnet")
@@ -28,10 +29,11 @@ def open_thesaurus(path: Path | None) -> Thesaurus:
 
 
 def _own_table(path: Path) -> Thesaurus:
-    table, found = read_table(path, ("word", "synonym", "synonyms")), defaultdict[str, set[str]](set)
-    for line, (word, *cells) in table.rows:
+    table = read_table(path, ("word", "synonym", "synonyms"))
+    found = defaultdict[str, set[str]](set)
+    for row, (word, *cells) in enumerate(table.rows.lists()):
         if not word or not cells:
-            raise table.fault(line, "it needs a word and then at least one synonym")
+            raise table.fault(row, "it needs a word and then at least one synonym")
         found[word.lower()].update(name.strip() for cell in cells for name in re.split("[,;|]", cell))
     return lambda word: sorted(name for name in found.get(word, ()) if name.lower() not in ("", word))
 

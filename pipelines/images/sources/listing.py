@@ -1,85 +1,174 @@
-"""A text or CSV file that lists images, with or without labels."""
+"""A table that lists images, with or without labels."""
 
-import csv
 import os
-from pathlib import Path
+from collections import Counter, defaultdict
+from dataclasses import replace
+from functools import cache
+from pathlib import Path, PurePosixPath
+
+import numpy as np
 
 from ....common.errors import UserError
-from ...tables import DELIMITERS, LABEL_HEADINGS, WHOLE_LINE, Row, heading, one_spelling, read_text, split_rows
+from ...tables.files import unescaped
+from ...tables.reading import HEADER, read_table
+from ...tables.rows import Likeness
+from ...tables.table import Table
+from ...tables.words import LABEL_HEADINGS, heading, one_spelling
 from .base import is_image_name
-from .folder import Files
+from .folder import Files, walk
 
-PROBE_CHARACTERS = 20_000
+FILE_HEADINGS = ("filename", "file", "path", "filepath", "image", "imageid", "imagename", "imagepath", "img", "id")
+CAPTION_HEADINGS = ("text", "caption", "prompt", "description")
+BOX_COLUMNS = 4  # after the name and the class, in Tiny ImageNet's val_annotations.txt
+NAMED = 1  # the likeness of a cell that is only named as an image is
+FOUND = 2  # and of one whose file exists
 
 
 def open_listing(path: Path, label_column: str | None = None) -> Files:
-    text = read_text(path)
-    try:
-        delimiter, column = _find_paths(path, text)
-        rows = split_rows(text, delimiter)
-    except csv.Error as error:
-        raise UserError(f"{path} is not a readable table: {error}.") from error
+    """Paths start at the list's folder. If none leads to a file, they are the names or ids of files below it."""
 
-    first = next(at for at, (_, cells) in enumerate(rows) if is_image_name(_cell(cells, column)))
-    above = [cells for _, cells in rows[:first] if _cell(cells, column)]  # titles, then perhaps a header
-    header = above[-1] if above else []
-    rows = [(line, cells) for line, cells in rows[first:] if cells != header]
-    for line, cells in rows:
-        if not is_image_name(_cell(cells, column)):
-            raise UserError(f"{path}, line {line}: {_cell(cells, column)!r} is not the name of an image file.")
+    @cache
+    def likeness(cell: str) -> int:
+        if not is_image_name(cell):
+            return 0
+        return FOUND if os.path.exists(path.parent / _portable(cell)) else NAMED  # noqa: PTH110 (never raises)
 
-    labels = _find_labels(path, [cell.lower() for cell in header], rows, column, label_column)
-    names = [_portable(cells[column]) for _, cells in rows]
-    return Files(
-        path,
-        path.parent,
-        names,
-        [None] * len(rows) if labels is None else one_spelling([_cell(cells, labels) for _, cells in rows]),
-    )
-
-
-def _cell(cells: list[str], column: int) -> str:
-    return cells[column] if column < len(cells) else ""
-
-
-def _portable(name: str) -> str:
-    return name.replace("\\", "/")
-
-
-def _find_paths(path: Path, text: str) -> tuple[str, int]:
-    """The separator and column under which the first rows name the most files that exist."""
-    found: dict[tuple[str, int], int] = {}
-    example = None
-    for delimiter in WHOLE_LINE + DELIMITERS:
-        for _, cells in split_rows(text[:PROBE_CHARACTERS], delimiter):
-            for column, cell in enumerate(cells):
-                if is_image_name(cell):
-                    example = example or cell
-                    exists = os.path.exists(path.parent / _portable(cell))  # noqa: PTH110 (never raises)
-                    found[delimiter, column] = found.get((delimiter, column), 0) + exists
-    if not found:
-        raise UserError(f"{path} names no image files. Give a folder, a pack, or a list with one image a line.")
-    if not any(found.values()):
-        raise UserError(f"The files in {path}, such as {example!r}, do not exist. Paths start at the list's folder.")
-    # A space also follows other separators, so it has to do strictly better than they do.
-    return max(found, key=lambda choice: found[choice])
-
-
-def _find_labels(path: Path, header: list[str], rows: list[Row], paths: int, chosen: str | None) -> int | None:
-    if chosen is not None:
-        if chosen.lower() not in header:
-            raise UserError(f"{path} has no column {chosen!r}. Its header is: {', '.join(header) or 'missing'}.")
-        return header.index(chosen.lower())
-    named = [column for column, cell in enumerate(header) if heading(cell) in LABEL_HEADINGS and column != paths]
-    filled = {column for _, cells in rows for column, cell in enumerate(cells) if cell} - {paths}
-    # A column that never repeats a value numbers the rows; it is no label.
-    repeating = [
-        column for column in sorted(filled) if len({_cell(cells, column).casefold() for _, cells in rows}) < len(rows)
-    ]
-    candidates = named or repeating
+    table = _read(path, label_column, likeness)
+    column = _find_files(table, likeness)
+    if column is None:
+        table, column, names = _search_folder(path, label_column, likeness)
+    else:
+        names = _image_names(table, column)
+    candidates = _label_columns(table, column, label_column)
     if len(candidates) > 1:
         raise UserError(
             f"{path} has {len(candidates)} columns that could hold the labels. "
             "Head only one of them 'label', or name it with `viewmill pack --label-column`."
         )
-    return candidates[0] if candidates else None
+    labels = _labels(table, candidates[0]) if candidates else [None] * len(names)
+    files = Files(path, path.parent, names, labels)
+    for entry in table.account.left_out:
+        if entry.reason != HEADER or len(entry.lines) > 1:
+            files.leave_out(entry.reason, [f"{path.name}, line {line}" for line in entry.lines.tolist()])
+    return files
+
+
+def read_folder_labels(path: Path, label_column: str | None = None, guess: bool = True) -> dict[str, str | None]:
+    """From a table that a folder keeps about its images, each name's label. Empty if no column clearly holds labels.
+
+    Without `guess`, only a heading can show that a column does.
+    """
+
+    def likeness(cell: str) -> int:
+        return FOUND if is_image_name(cell) else 0
+
+    table = _read(path, label_column, likeness)
+    column = _find_files(table, likeness)
+    if column is None:
+        return {}
+    candidates = _label_columns(table, column, label_column, guess)
+    if len(candidates) != 1:
+        return {}
+    return dict(zip(_image_names(table, column), _labels(table, candidates[0]), strict=True))
+
+
+def _read(path: Path, label_column: str | None, likeness: Likeness) -> Table:
+    headings = (*FILE_HEADINGS, *LABEL_HEADINGS, *([heading(label_column)] if label_column else []))
+    table = read_table(path, headings, likeness=likeness)
+    # Without a header, the rows that have a label may be few.
+    return table if table.header else replace(table, width=int(table.rows.widths.max()))
+
+
+def _portable(name: str) -> str:
+    return unescaped(name).replace("\\", "/")
+
+
+def _find_files(table: Table, likeness: Likeness) -> int | None:
+    """The column that names the most files that exist. Of equals, one that is headed so, or else the first."""
+    named = table.named(FILE_HEADINGS)
+    counts = {column: sum(likeness(cell) == FOUND for cell in set(table.sample(column))) for column in table.columns}
+    best = max(counts, key=lambda column: (counts[column], column in named), default=None)
+    return best if best is not None and counts[best] else None
+
+
+def _image_names(table: Table, column: int) -> list[str]:
+    names = [_portable(cell) for cell in table.rows.column(column).to_pylist()]
+    for row, name in enumerate(names):
+        if "\n" in name or (name.startswith('"') and name.count('"') == 1):
+            raise table.fault(row, "its quotes do not pair up")
+        if not is_image_name(name):
+            raise table.fault(row, f"{name[:80]!r} is not the name of an image file")
+    return names
+
+
+def _search_folder(path: Path, label_column: str | None, as_path: Likeness) -> tuple[Table, int, list[str]]:
+    """For lists like Kaggle's, which leave out the images' folder or their suffix."""
+    files = defaultdict(list)
+    for name in walk(str(path.parent), is_image_name):
+        file = PurePosixPath(name)
+        for key in {file.name, file.stem, name.removesuffix(file.suffix)}:
+            files[key].append(name)
+
+    def likeness(cell: str) -> int:
+        return FOUND if _portable(cell) in files else as_path(cell)
+
+    table = _read(path, label_column, likeness)
+    column = _find_files(table, likeness)
+    if column is None:
+        examples = [cell for cells in table.rows.lists(10) for cell in cells if is_image_name(cell)]
+        if not examples:
+            raise UserError(f"{path} names no image files. Give a folder, a pack, or a list with one image a line.")
+        raise UserError(
+            f"The files in {path}, such as {examples[0]!r}, do not exist. Paths start at the list's folder."
+        )
+    matches = [files.get(_portable(cell), []) for cell in table.ids(column, "image", as_written=False).tolist()]
+    table = table.without(np.array([not found for found in matches]), "no image file has that name")
+    return table, column, _one_file_each(table, [found for found in matches if found], path)
+
+
+def _one_file_each(table: Table, matches: list[list[str]], path: Path) -> list[str]:
+    """Of files with one name, that in the list's own folder, in a folder named as the list is, or in `images`."""
+    list_name = path.name.lower().partition(".")[0]
+
+    @cache
+    def preference(folder: str) -> tuple[bool, bool, bool]:
+        words = folder.lower().replace("/", "_").replace("-", "_").split("_")
+        return not folder, any(word in list_name.replace("-", "_").split("_") for word in words), "images" in words
+
+    names = []
+    for row, found in enumerate(matches):
+        ranks = [preference(name.rpartition("/")[0]) for name in found]
+        best = [name for name, rank in zip(found, ranks, strict=True) if rank == max(ranks)]
+        if len(best) > 1:
+            raise table.fault(row, f"it could mean {best[0]} or {best[1]}. List the files' paths")
+        names.append(best[0])
+    return names
+
+
+def _label_columns(table: Table, files: int, chosen: str | None, guess: bool = True) -> list[int]:
+    if chosen is not None:
+        return table.chosen([chosen])
+    others = [column for column in table.columns if column != files and column not in table.named(CAPTION_HEADINGS)]
+    named = [column for column in table.named(LABEL_HEADINGS) if column in others]
+    if named or not guess:
+        return named
+    if not table.header and len(others) == 1 + BOX_COLUMNS and _are_boxes(table, others[1:]):
+        return others[:1]
+    return [column for column in others if _repeats(table, column)]
+
+
+def _are_boxes(table: Table, columns: list[int]) -> bool:
+    return all(cell.isdecimal() for column in columns for cell in table.sample(column))
+
+
+def _repeats(table: Table, column: int) -> bool:
+    """A column that never repeats a value numbers the rows; it is no label."""
+    counts = Counter(cell.casefold() for cell in table.rows.column(column).to_pylist())
+    return any(counts) and len(counts) < len(table)
+
+
+def _labels(table: Table, column: int) -> list[str | None]:
+    table.require_width()
+    labels = [unescaped(cell) for cell in table.rows.column(column).to_pylist()]
+    table.refuse(np.array(["\n" in label for label in labels]), "its quotes do not pair up")
+    return list(one_spelling(labels))

@@ -1,0 +1,71 @@
+"""A column of ids, held as each distinct name once and a number for each row."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from .account import Mask, Numbers
+from .words import sorted_names
+
+
+def numbered(cells: Sequence[Hashable], names: Sequence[Hashable]) -> Numbers:
+    """Each cell's place among the names, or −1."""
+    numbers = {name: number for number, name in enumerate(names)}
+    return np.fromiter(map(numbers.get, cells, repeat(-1)), np.int64, len(cells))
+
+
+def repeats(keys: Numbers) -> Mask:
+    """True where the same key has come before."""
+    repeated = np.ones(len(keys), bool)
+    repeated[np.unique(keys, return_index=True)[1]] = False
+    return repeated
+
+
+@dataclass(frozen=True)
+class Names:
+    distinct: list[str]  # in the order of `sorted_names`
+    codes: Numbers  # each row's place in `distinct`
+
+    @classmethod
+    def of(cls, cells: Sequence[str]) -> Self:
+        distinct = sorted_names(cells)
+        return cls(distinct, numbered(cells, distinct))
+
+    @classmethod
+    def from_arrow(cls, cells: pa.Array) -> Self:
+        encoded = cells.dictionary_encode()
+        return cls.of(encoded.dictionary.to_pylist()).at(encoded.indices.to_numpy())
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
+        distinct = sorted_names(name for part in parts for name in part.distinct)
+        return cls(distinct, np.concatenate([part.among(distinct) for part in parts]))
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def at(self, rows: Mask | Numbers) -> Self:
+        """These rows. A name that none of them has is forgotten."""
+        codes = self.codes[rows]
+        used = np.bincount(codes, minlength=len(self.distinct)) > 0
+        if used.all():
+            return type(self)(self.distinct, codes)
+        distinct = [self.distinct[code] for code in np.flatnonzero(used).tolist()]
+        return type(self)(distinct, (used.cumsum() - 1)[codes])
+
+    def among(self, names: Sequence[str]) -> Numbers:
+        """Each row's place among other names, or −1."""
+        return numbered(self.distinct, names)[self.codes]
+
+    def where(self, flags: Sequence[bool]) -> Mask:
+        """From a flag for each distinct name, one for each row."""
+        return np.array(flags, bool)[self.codes]
+
+    def tolist(self) -> list[str]:
+        return [self.distinct[code] for code in self.codes.tolist()]
