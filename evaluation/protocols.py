@@ -14,7 +14,7 @@ from ..models.encoders.images import ImageEncoder
 from ..pipelines.images.sources import Source, open_dataset
 from ..pipelines.images.sources.base import Split
 from ..pipelines.images.sources.folder import Files
-from ..pipelines.images.sources.layout import SPLIT_WORDS
+from ..pipelines.images.sources.splits import SPLIT_WORDS
 from .annotations import Annotated, read_annotations
 from .clustering import best_clusters, cluster_scores
 from .features import at_size, untrained_baseline

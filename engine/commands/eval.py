@@ -33,7 +33,13 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "pooling": {"choices": ("first", "mean"), "help": "of the tokens (default: the encoder's own)"},
     "labels": {"type": Path, "metavar": "FILE", "help": "a table of ids and labels, if the data has none"},
     "seed": {"type": int, "help": "of the folds (0)"},
-    "columns": {"nargs": 2, "metavar": ("USER", "ITEM"), "help": "by heading or number (default: found)"},
+    "keep_repeats": {"action": "store_true", "help": "score every copy of a repeated graph, as the papers do"},
+    "min_rating": {"type": float, "help": "rows rated below it are left out (default: the run's)"},
+    "columns": {
+        "nargs": "+",
+        "metavar": "NAME",
+        "help": "by heading or number, as in `train`: 1,2 (default: the run's, or found)",
+    },
 }
 # Protocol → the kind of data, what it is, and its options.
 PROTOCOLS = {
@@ -43,15 +49,23 @@ PROTOCOLS = {
     "cluster": ("images", "k-means against the labels: ACC, NMI and ARI", "untrained", "block"),
     "segment": ("images", "a linear probe on pixels: mean IoU", "untrained", "block", "epochs"),
     "detect": ("images", "Faster or Mask R-CNN on VOC or COCO annotations: mAP", "untrained", "epochs", "lr"),
-    "sts": ("text", "Spearman's correlation of cosines with scored pairs of sentences", "pooling"),
-    "probe": ("text", "a linear probe on labelled sentences", "pooling"),
+    "sts": ("text", "Spearman's correlation of cosines with scored pairs of sentences", "pooling", "columns"),
+    "probe": ("text", "a linear probe on labelled sentences", "pooling", "columns"),
     "folds": (
         "graphs",
-        "10-fold accuracy on labelled graphs or nodes, beside the untrained network's",
+        "10-fold accuracy on labelled graphs or nodes, beside the untrained network's and that of degrees alone",
         "labels",
         "seed",
+        "keep_repeats",
+        "columns",
     ),
-    "rank": ("interactions", "Recall and NDCG of top-k lists, beside those of the most popular items", "k", "columns"),
+    "rank": (
+        "interactions",
+        "Recall and NDCG of top-k lists, beside those of EASE or item-kNN, and of the most popular items",
+        "k",
+        "min_rating",
+        "columns",
+    ),
 }
 WHOLE_PICTURES = ("segment", "detect")  # for these, --size is the shorter side
 NOTHING_TO_FIT = ("sts", "folds", "rank")  # these score --val if it is given, and otherwise --data
@@ -75,7 +89,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
                 "--val", type=Path, metavar="TEST", help="default: the val or test split of --data, or a part of it"
             )
         for name in names:
-            protocol.add_argument(f"--{name}", default=argparse.SUPPRESS, **OPTIONS[name])
+            protocol.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, **OPTIONS[name])
         add_json(protocol)
 
 
