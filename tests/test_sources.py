@@ -85,7 +85,7 @@ def test_a_plain_list_keeps_commas_and_spaces_in_names(tmp_path):
         (b"a.jpg,cat\noops,dog\n", "line 2: 'oops'"),
         (b"gone.jpg\n", "'gone.jpg', do not exist"),
         (b"caf\xe9.jpg\n", "not UTF-8"),
-        (b"", "names no image files"),
+        (b"", "holds no data"),
     ],
 )
 def test_a_wrong_list_gets_its_cause(tmp_path, text, cause):

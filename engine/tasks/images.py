@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...common.ownership import save_picture
-from ...evaluation.clustering import agreement, write_clusters
+from ...evaluation.clustering import agreement, cluster_scores, write_clusters
 from ...evaluation.pictures import contact_sheet, displayable
 from ...methods import Method
 from ...models.encoders.base import evaluating
@@ -91,16 +91,18 @@ class ImageTask(Task):
         clusters = method.clusters(final=False)
         if clusters is not None and not torch.equal(clusters.cpu(), self._latest_clusters):
             self._latest_clusters = clusters.to("cpu", copy=True)
-            self._latest_scores = self._cluster_scores(self._latest_clusters, matched=False)
+            self._latest_scores = self._cluster_scores(self._latest_clusters, final=False)
         return {"nmi_labels": self._latest_scores["nmi"]} if self._latest_scores else {}
 
-    def _cluster_scores(self, clusters: Tensor, matched: bool) -> dict[str, float]:
+    def _cluster_scores(self, clusters: Tensor, final: bool) -> dict[str, float]:
         assert self.labels is not None
         clusters = clusters.cpu()
         known = (clusters >= 0) & (self.labels >= 0)
         if not known.any() or len(self.source.classes) < 2:
             return {}
-        return agreement(clusters[known], self.labels[known], matched)
+        if final:
+            return cluster_scores(clusters[known], self.labels[known])
+        return agreement(clusters[known], self.labels[known], matched=False)
 
     def write_outputs(self, method: Method, order: Order, run: Path | None) -> dict[str, float]:
         clusters = method.clusters(final=True)
@@ -115,7 +117,7 @@ class ImageTask(Task):
         if clusters is None:
             return {}
         write_clusters(run / "clusters.csv", self.source, clusters, self.feed.reader.bad)
-        return {f"cluster_{name}": value for name, value in self._cluster_scores(clusters, matched=True).items()}
+        return {f"cluster_{name}": value for name, value in self._cluster_scores(clusters, final=True).items()}
 
     def evaluate(self, samples: int, board: Any) -> dict[str, float]:
         return self._scorer.evaluate(self.encoder, self.device, samples, board)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from .base import Source, Split, select
 from .joined import prefixed
 from .labels import UNLABELLED
-from .opening import Paths, join, name_prefix, open_parts
+from .opening import Paths, existing_paths, join, name_prefix, open_parts
 from .skipped import describe_left_out, examples
 
 UNKNOWN_CLASSES = "held-out images of classes that the training split lacks"
@@ -85,7 +85,13 @@ def _describe(source: Source) -> str:
 
 def open_dataset(paths: Paths, val: Paths | None = None, label_column: str | None = None) -> Dataset:
     """The images to train on, and those to score on: `val`, or else the data's own val or test split."""
-    return _divide(open_parts(paths, label_column), open_parts(val, label_column) if val else None)
+    parts = open_parts(paths, label_column)
+    if not val:
+        return _divide(parts)
+    own_roots = {part.path.resolve() for part in parts if part.splits is not None}
+    if all(path.resolve() in own_roots for path in existing_paths(val)):
+        return _divide(parts)
+    return _divide(parts, open_parts(val, label_column))
 
 
 def open_whole(paths: Paths, label_column: str | None = None) -> tuple[Source, Dataset]:

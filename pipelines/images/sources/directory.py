@@ -5,6 +5,7 @@ from pathlib import Path
 
 from .base import Source, is_image_name
 from .folder import Files, walk
+from .label_tables import apply_label_tables, is_label_table
 from .layout import arranged
 from .own_files import OWN_FILES, own_files
 from .parquets import NoImageColumn
@@ -26,6 +27,8 @@ def open_folder(folder: Path, label_column: str | None) -> Source:
     if source is None:
         source = arranged(Files(folder, folder, images, [None] * len(images)), relabel=True)
         source.leave_out(BESIDE_IMAGES, shards)
+        if tables:
+            tables = apply_label_tables(source, folder, tables, label_column)
     else:
         source.leave_out(BESIDE_SHARDS, images)
     leave_out_unread(source, tables + others)
@@ -45,7 +48,7 @@ def _by_kind(names: Iterable[str]) -> tuple[list[str], list[str], list[str], lis
             images.append(name)
         elif is_shard_name(name):
             shards.append(name)
-        elif name.endswith("metadata.csv"):
+        elif is_label_table(name):
             tables.append(name)
         else:
             others.append(name)

@@ -4,13 +4,12 @@ Only names are looked at, so one rule serves folders, tar files and the packs ma
 """
 
 from collections import defaultdict
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from .base import Source, Split, select
-from .labels import NO_LABEL, folder_labels, folder_of, number_classes
+from .labels import folder_labels, folder_of, number_classes
 from .masks import MASKS, mask_files, mask_folders
 from .splits import Folder, is_unlabelled, splits_in, subfolders
 
@@ -22,7 +21,7 @@ class Place:
     """What a folder says of the images in it."""
 
     split: Split = Split.TRAIN
-    class_folders: Folder = ()  # its path without the folder that names the split
+    class_folders: Folder | None = None  # its path without the split's folder; None if it has no class
     left_out: str | None = None  # the reason
 
 
@@ -70,34 +69,28 @@ def _place(folder: Folder, splits: dict[Folder, dict[str, Split]]) -> Place:
         name = folder[depth]
         below = folder[depth + 1 :]
         if is_unlabelled(name):
-            return Place(class_folders=(NO_LABEL[0],))
+            return Place()
         return Place(splits[parent][name], parent + below)
     return Place(class_folders=folder)
 
 
 def _classes(places: list[Place]) -> list[str | None]:
     """Each folder's class. Splits are labelled one by one, as each may be nested in its own way."""
-    has_splits = any(place.split != Split.TRAIN for place in places)
     groups: dict[Split, set[Folder]] = defaultdict(set)
     for place in places:
-        if not place.left_out:
+        if place.class_folders is not None:
             groups[place.split].add(place.class_folders)
 
-    class_of: dict[tuple[Split, Folder], str | None] = {}
+    class_of: dict[Place, str | None] = {}
     for split, group in groups.items():
-        folders = sorted(group - {(NO_LABEL[0],)} if has_splits else group)
-        if len(folders) > 1 or not has_splits:
+        if len(group) > 1 or len(groups) == 1:
+            folders = list(group)
             labels = folder_labels(["/".join([*folder, ""]) for folder in folders])
-            class_of |= {(split, folder): label for folder, label in zip(folders, labels, strict=True)}
-    known = set(class_of.values())
-    return [None if place.left_out else _class_of(place, class_of, known) for place in places]
+            class_of |= {Place(split, folder): label for folder, label in zip(folders, labels, strict=True)}
 
-
-def _class_of(
-    place: Place, class_of: dict[tuple[Split, Folder], str | None], known: Collection[str | None]
-) -> str | None:
-    key = place.split, place.class_folders
-    if key in class_of:
-        return class_of[key]
     # A split's only folder, such as `test/images`, is a class only if another split has that class.
-    return next((name for name in place.class_folders if name in known), None)
+    known = set(class_of.values())
+    for place in places:
+        if place not in class_of:
+            class_of[place] = next((name for name in place.class_folders or () if name in known), None)
+    return [class_of[place] for place in places]

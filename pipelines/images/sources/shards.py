@@ -12,7 +12,7 @@ from .joined import Joined
 from .labels import rename_classes, stated_classes
 from .layout import OUTSIDE_SPLITS, arranged
 from .parquets import PARQUET_SUFFIXES, Parquets
-from .splits import named_split
+from .splits import named_split, words
 from .tars import TAR_SUFFIXES, Tars
 
 SHARD_SUFFIXES = TAR_SUFFIXES + PARQUET_SUFFIXES
@@ -28,7 +28,8 @@ def open_shards(path: Path, shards: list[Path], label_column: str | None) -> Sou
     for shard in shards:
         groups[_split_of(shard.absolute().relative_to(root))].append(shard)
     splits = sorted(split for split in groups if split is not None)
-    if len(splits) < 2:  # alone, `train.tar` may be a class, or a part like any other
+    other_names = {tuple(words(str(shard))) for shard in groups[None]}
+    if len(splits) < 2 or len(other_names) > len(splits):  # `train.tar` may be a class, like `bus.tar`
         return _open_alike(path, shards, label_column)
 
     parts = [_open_alike(path, groups[split], label_column) for split in splits]
