@@ -1,7 +1,11 @@
 import io
+import os
 import struct
+import subprocess
+import sys
 import zlib
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -9,6 +13,7 @@ from PIL import Image, ImageOps
 
 from support import encoded, picture
 from viewmill.pipelines.images.decode import open_picture
+from viewmill.pipelines.images.exif import jpeg_orientation
 from viewmill.pipelines.images.pixels import RGB, BadImage, PixelFormat
 
 
@@ -48,11 +53,61 @@ def test_an_orientation_behind_other_large_segments_is_found():
     assert decoded(data[:2] + comment + data[2:]).shape == (80, 60, 3)
 
 
+def pillows_orientation(data):
+    image = Image.open(io.BytesIO(data))
+    found = image.getexif().get(0x0112, 1) if "exif" in image.info else 1
+    return found if found in range(1, 9) else 1
+
+
+def camera_jpeg(orientation, endian, **options):
+    exif = Image.Exif()
+    exif.endian = endian
+    exif.update({0x010F: "A maker", 0x0110: "A model", 0x011A: 72.0, 0x0132: "2024:05:01 12:00:00"})
+    if orientation:
+        exif[0x0112] = orientation
+    return encoded(picture(0, 8, 16), exif=exif, **options)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("endian", "<>")
+def test_the_orientation_of_a_mutated_exif_block_is_pillows(endian):
+    random = np.random.default_rng(0)
+    read_directly = 0
+    for _ in range(1000):
+        data = bytearray(camera_jpeg(int(random.integers(9)), endian))
+        start = data.index(b"Exif")
+        for at in random.integers(start, data.index(b"\xff\xdb"), random.integers(4)):
+            data[at] = random.choice([0, 1, 3, 0x12, random.integers(256)])
+        if jpeg_orientation(bytes(data)) is not None:  # otherwise Pillow itself is asked
+            read_directly += 1
+            assert open_picture(bytes(data)).orientation == pillows_orientation(data), data.hex()
+    assert read_directly > 500
+
+
+def test_an_orientation_in_xmp_stands_in_for_one_that_the_exif_block_lacks():
+    xmp = b'<x tiff:Orientation="6"/>'
+    assert open_picture(camera_jpeg(None, "<", xmp=xmp)).orientation == 6
+    assert jpeg_orientation(camera_jpeg(3, "<", xmp=xmp)) == 3
+
+
+def test_kernels_run_where_no_cache_can_be_written(tmp_path):
+    (tmp_path / "kernel.py").write_text(
+        "from viewmill.common.jit import exact_kernel\nprint(exact_kernel(lambda x: 2 * x)(21))"
+    )
+    (tmp_path / "__pycache__").touch()  # a file in a folder's place stops root too
+    home = str(tmp_path / "__pycache__")
+    variables = os.environ | {"HOME": home, "XDG_CACHE_HOME": home, "NUMBA_CACHE_DIR": home}
+    done = subprocess.run([sys.executable, tmp_path / "kernel.py"], env=variables, capture_output=True, text=True)
+    assert done.stdout == "42\n", done.stderr
+
+
 def test_every_shared_odd_file_matches_pillow(real_data):
     paths = [path for path in real_data("odd-files").glob("*/*") if path.parent.name != "licences"]
     assert len(paths) == 104
     for path in paths:
         image, pixels = Image.open(path), decoded(path.read_bytes(), RGB)
+        if image.format in ("JPEG", "MPO"):
+            assert open_picture(path.read_bytes()).orientation == pillows_orientation(path.read_bytes()), path
         if image.mode in ("I;16", "I;16B", "F"):  # Pillow's RGB clips these
             assert np.corrcoef(np.asarray(image).ravel(), pixels[..., 0].ravel())[0, 1] > 0.99, path
             assert pixels.max() > 127, path
@@ -65,6 +120,36 @@ def test_a_drawing_on_a_clear_ground_is_not_black():
     drawing.putpixel((3, 3), (0, 0, 0, 255))
     pixels = decoded(encoded(drawing, "PNG"))
     assert pixels[0, 0].tolist() == [255] * 3 and pixels[3, 3].tolist() == [0] * 3
+
+
+WITH_OPACITY = {
+    "8-bit PNG": lambda values: imagecodecs.png_encode(values),
+    "16-bit PNG": lambda values: imagecodecs.png_encode(values * np.uint16(257)),
+    "8-bit TIFF": lambda values: opacity_tiff(values),
+    "16-bit TIFF": lambda values: opacity_tiff(values * np.uint16(257)),
+    "float TIFF": lambda values: opacity_tiff(values / np.float32(255)),
+}
+
+
+def opacity_tiff(values):
+    photometric = "rgb" if values.shape[2] == 4 else "minisblack"
+    return tiff(values, extrasamples=[2], photometric=photometric, planarconfig="contig")
+
+
+@pytest.mark.parametrize("bands", [2, 4])
+@pytest.mark.parametrize("kind", WITH_OPACITY)
+def test_transparency_is_alike_in_every_format_and_depth(kind, bands):
+    values = np.random.default_rng(0).integers(0, 256, (20, 30, bands), np.uint8)
+    data = bytes(WITH_OPACITY[kind](values))
+    assert np.abs(decoded(data, RGB) - as_viewers_show(Image.fromarray(values))).max() <= 1
+    assert np.array_equal(decoded(data, PixelFormat(bands)), values)
+
+
+def test_premultiplied_colours_are_not_multiplied_again():
+    values = np.random.default_rng(0).integers(0, 256, (20, 30, 4), np.uint8)
+    premultiplied = np.asarray(Image.fromarray(values).convert("RGBa")) * np.uint16(257)
+    pixels = decoded(tiff(premultiplied, extrasamples=[1]), PixelFormat(3, 16))
+    assert np.abs(pixels / 257 - as_viewers_show(Image.fromarray(values))).max() <= 1
 
 
 @pytest.mark.parametrize(
@@ -83,7 +168,6 @@ def test_thirteen_bands_come_through_however_they_were_saved(layout, options):
 
 
 def test_sixteen_bit_png_and_compressed_tiff_keep_every_level():
-    imagecodecs = pytest.importorskip("imagecodecs")
     values = np.random.default_rng(0).integers(0, 65536, (9, 7, 3), np.uint16)
     for data in (imagecodecs.png_encode(values), tiff(values, compression="lzw"), tiff(values, byteorder=">")):
         assert np.array_equal(decoded(bytes(data)), values)
