@@ -36,9 +36,8 @@ def contact_sheet(columns: Sequence[NDArray[np.uint8]]) -> Image.Image:
     sheet = Image.new("RGB", (lefts[-1], GAP + len(columns[0]) * (height * zoom + GAP)), "white")
     for left, column in zip(lefts, columns, strict=False):
         for row, picture in enumerate(column):
-            sheet.paste(
-                Image.fromarray(picture.repeat(zoom, 0).repeat(zoom, 1)), (left, GAP + row * (height * zoom + GAP))
-            )
+            enlarged = Image.fromarray(picture.repeat(zoom, 0).repeat(zoom, 1))
+            sheet.paste(enlarged, (left, GAP + row * (height * zoom + GAP)))
     return sheet
 
 

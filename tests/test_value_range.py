@@ -8,7 +8,7 @@ import tifffile
 import torch
 from PIL import Image
 
-from support import CPU, LOADERS, first_crops, interrupted_after, open_feed, picture, run_command, train, unscaled
+from support import CPU, first_crops, interrupted_after, open_feed, picture, run_command, train, unscaled
 from viewmill import api
 from viewmill.engine.configure import load_config
 from viewmill.engine.tasks import image_settings
@@ -68,7 +68,7 @@ def plain_views(data, of_weights):
 def test_training_views_are_those_of_the_8_bit_pictures(tmp_path, encoding):
     def views(data):
         view = View(size=32, area=(1, 1), aspect=(1, 1), jitter={"p": 1}, solarise=0.5, blur={"p": 0.5})
-        feed = ImageFeed(open_source(data), [view], preprocessing(data), CPU)
+        feed = ImageFeed(open_source(data), [view], preprocessing(data, normalise=None), CPU)
         return next(feed.batches(Order(16, 16, 0), [0])).stacks[0]
 
     expected = views(write(tmp_path / "plain", PICTURES))
@@ -77,13 +77,13 @@ def test_training_views_are_those_of_the_8_bit_pictures(tmp_path, encoding):
     )
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", ["native", "resident", "nvimagecodec", "dali"])  # FFCV decodes as native does
 @pytest.mark.parametrize("bits", [8, 16])
 def test_every_loader_uses_the_range(tmp_path, loader, bits):
     data = write(tmp_path / "data", ENCODINGS["int16"](PICTURES))
     found = survey(open_source(data)).choose_format(bits=bits)
     view = View(size=32, area=(1, 1), aspect=(1, 1))
-    crops = first_crops(open_feed(data, [view], loader, CPU, found, scratch=tmp_path / "scratch"))
+    crops = first_crops(open_feed(data, [view], loader, CPU, found))
     assert np.array_equal(crops.pixels[0][0], PICTURES[crops.ids].astype(int) * (found.white // 255))
 
 

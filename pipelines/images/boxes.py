@@ -15,7 +15,8 @@ DRAWS = 2 * TRIES + 2
 def random_rules(view: View, draws: NDArray[np.float32]) -> NDArray[np.float32]:
     """Turn (..., DRAWS) uniform numbers into rules for the random resized crop."""
     rules = np.empty((*draws.shape[:-1], RULE_LENGTH), np.float32)
-    (least, most), (narrowest, widest) = view.area, view.aspect
+    least, most = view.area
+    narrowest, widest = view.aspect
     rules[..., :TRIES] = least + (most - least) * draws[..., :TRIES]
     rules[..., TRIES:ACROSS] = narrowest * (widest / narrowest) ** draws[..., TRIES:ACROSS]
     rules[..., ACROSS:NARROWEST] = draws[..., ACROSS:NARROWEST]
@@ -26,7 +27,8 @@ def random_rules(view: View, draws: NDArray[np.float32]) -> NDArray[np.float32]:
 def centre_rule(share: float) -> NDArray[np.float32]:
     """The centred square that covers `share` of the shorter side. No try fits, as each has no area."""
     rule = np.ones(RULE_LENGTH, np.float32)
-    rule[:TRIES], rule[CENTRE_SHARE] = 0, share
+    rule[:TRIES] = 0
+    rule[CENTRE_SHARE] = share
     return rule
 
 
@@ -36,16 +38,23 @@ def crop_boxes(rules: NDArray[np.float32], height: int, width: int) -> NDArray[n
     boxes = np.empty((len(rules), 4), np.float32)
     for view, rule in enumerate(rules):
         for attempt in range(TRIES):
-            area, aspect = rule[attempt] * height * width, rule[TRIES + attempt]
-            wide, high = round(np.sqrt(area * aspect)), round(np.sqrt(area / aspect))
+            area = rule[attempt] * height * width
+            aspect = rule[TRIES + attempt]
+            wide = round(np.sqrt(area * aspect))
+            high = round(np.sqrt(area / aspect))
             if 0 < wide <= width and 0 < high <= height:
-                left, top = int(rule[ACROSS] * (width - wide + 1)), int(rule[DOWN] * (height - high + 1))
+                left = int(rule[ACROSS] * (width - wide + 1))
+                top = int(rule[DOWN] * (height - high + 1))
                 break
         else:
             wide = max(1, round(min(width, height * rule[WIDEST]) * rule[CENTRE_SHARE]))
             high = max(1, round(min(height, width / rule[NARROWEST]) * rule[CENTRE_SHARE]))
-            left, top = (width - wide) // 2, (height - high) // 2
-        boxes[view, 0], boxes[view, 1], boxes[view, 2], boxes[view, 3] = left, top, wide, high
+            left = (width - wide) // 2
+            top = (height - high) // 2
+        boxes[view, 0] = left
+        boxes[view, 1] = top
+        boxes[view, 2] = wide
+        boxes[view, 3] = high
     return boxes
 
 

@@ -14,9 +14,8 @@ AMOUNTS = OPERATIONS + SLOTS
 COLUMNS = AMOUNTS + SLOTS
 DRAWS = 14
 LUMA = (0.299, 0.587, 0.114)
-NEGLIGIBLE_SIGMAS = (
-    3.7  # rounded to whole taps; those further out hold under 1e-4 of a blur's weight, so kernels skip them
-)
+# Rounded to whole taps. Those further out hold under 1e-4 of a blur's weight, so kernels skip them.
+NEGLIGIBLE_SIGMAS = 3.7
 
 
 def random_colours(view: View, draws: NDArray[np.float32], rgb: bool) -> NDArray[np.float32]:
@@ -35,7 +34,8 @@ def random_colours(view: View, draws: NDArray[np.float32], rgb: bool) -> NDArray
     operations = np.array([BRIGHTNESS, CONTRAST, SATURATION * rgb, HUE * rgb]) * (reach > 0)
     order = np.argsort(draws[..., 10:14], axis=-1)
 
-    first, grey_slot = (1, 0) if view.grey_first else (0, 4)
+    first = 1 if view.grey_first else 0
+    grey_slot = 0 if view.grey_first else 4
     rows[..., OPERATIONS:AMOUNTS][..., first : first + 4] = operations[order] * (jitter < view.jitter.p)[..., None]
     rows[..., AMOUNTS:][..., first : first + 4] = np.take_along_axis(amounts, order, axis=-1)
     rows[..., OPERATIONS + grey_slot] = SATURATION * rgb * (grey < view.grey)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,11 +35,23 @@ class ImageFeed:
         backend: Backend = "fused",
         scratch: Path | None = None,
     ) -> None:
-        loading, pixel_format = loading or Loading(), preprocessing.format
-        self.source, self.preprocessing, self.device = source, preprocessing, device
+        loading = loading or Loading()
+        pixel_format = preprocessing.format
+        self.source = source
+        self.preprocessing = preprocessing
+        self.device = device
         self.reader = Reader(source, pixel_format, loading.max_bad_share)
-        self._full_size, self._workers = by_resolution(views), Workers(loading.threads)
-        self._augmenting = pixel_format, preprocessing.statistics, device, dtype, backend, self._workers
+        self._full_size = by_resolution(views)
+        self._workers = Workers(loading.threads)
+        self._augment_for = partial(
+            Augment,
+            pixel_format=pixel_format,
+            statistics=preprocessing.statistics,
+            device=device,
+            dtype=dtype,
+            backend=backend,
+            workers=self._workers,
+        )
         self.loader, self.choice = open_loader(loader, self.reader, self._full_size, device, loading, scratch)
         self.set_scale(1)
 
@@ -46,13 +59,14 @@ class ImageFeed:
         """Make the views from here on at this share of their size. Earlier iterators must have ended."""
         resolutions = [each.scaled(scale) for each in self._full_size]
         self.views = [view for each in resolutions for view in each.views]
-        self._augments = [Augment(each, *self._augmenting) for each in resolutions]
+        self._augments = [self._augment_for(each) for each in resolutions]
         self.loader.set_resolutions(resolutions)
 
     @classmethod
     def for_evaluation(
         cls, source: Source, preprocessing: Preprocessing, device: torch.device, threads: int | None = None
     ) -> "ImageFeed":
+        """For `centres`. It never stops for bad files, and gives a deep set one value range."""
         loading = Loading(resident=False, threads=threads, max_bad_share=1.0)
         preprocessing = preprocessing.for_data(source)
         return cls(source, [View(size=preprocessing.size)], preprocessing, device, loading=loading)
@@ -64,22 +78,22 @@ class ImageFeed:
 
     def sweep(self, order: Sweep, augmented: bool) -> Iterator[Batch]:
         """The whole set, for methods that cluster it. A stand-in comes under the id of the file it replaces."""
-        share, steps, views = (
-            self.preprocessing.centre_share,
-            range(order.steps_per_epoch),
-            len(self.loader.view_sizes),
-        )
-        plans = (
-            self._plan(order, step) if augmented else plan_centres(step, order.ids(step), share, views)
-            for step in steps
-        )
+        share = self.preprocessing.centre_share
+        steps = range(order.steps_per_epoch)
+        views = len(self.loader.view_sizes)
+        if augmented:
+            plans = (self._plan(order, step) for step in steps)
+        else:
+            plans = (plan_centres(step, order.ids(step), share, views) for step in steps)
         for crops in self.loader.crops(plans):
             yield self._batch(crops, crops.plan.ids, 0, extras=augmented)
 
     def centres(self, batch_size: int, ids: NDArray[np.int64]) -> Iterator[tuple[NDArray[np.bool_], Batch]]:
         """Unaugmented and in order, with a mask that is False where a stand-in took a bad file's place."""
-        share, starts = self.preprocessing.centre_share, range(0, len(ids), batch_size)
-        for crops in self.loader.crops(plan_centres(0, ids[start : start + batch_size], share) for start in starts):
+        share = self.preprocessing.centre_share
+        starts = range(0, len(ids), batch_size)
+        plans = (plan_centres(0, ids[start : start + batch_size], share) for start in starts)
+        for crops in self.loader.crops(plans):
             yield crops.ids == crops.plan.ids, self._batch(crops, crops.ids, 0)
 
     def _plan(self, order: Order, step: int) -> StepPlan:
@@ -89,5 +103,5 @@ class ImageFeed:
         started = time.perf_counter() - self._workers.queued_seconds
         stages = zip(self._augments, crops.pixels, self.loader.resolutions, strict=True)
         stacks = tuple(augment(pixels, crops.plan.colours[each.span], extras) for augment, pixels, each in stages)
-        self.reader.seconds["augment"] += time.perf_counter() - self._workers.queued_seconds - started
+        self.reader.seconds.add("augment", time.perf_counter() - self._workers.queued_seconds - started)
         return Batch(to_device(ids, self.device), stacks, seed)

@@ -33,7 +33,8 @@ def plan_step(order: Order, views: Sequence[View], step: int, rgb: bool = True) 
         np.arange(counts[-1])[:, None, None],
         np.arange(boxes.DRAWS + colours.DRAWS),
     )
-    rules, rows = [], []
+    rules = []
+    rows = []
     for view, own in zip(views, np.split(draws, counts[:-1]), strict=True):
         rules.append(boxes.random_rules(view, own[..., : boxes.DRAWS]))
         rows.append(colours.random_colours(view, own[..., boxes.DRAWS :], rgb))

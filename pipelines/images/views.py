@@ -27,48 +27,71 @@ class Jitter(Settings):
     """Four colour changes in an order drawn per view. Hue is in turns."""
 
     p: Share = 0.0
+    """The chance that a view's colours are jittered."""
     brightness: NonNegativeFloat = 0.4
+    """Brightness is multiplied by a factor within this distance of 1."""
     contrast: NonNegativeFloat = 0.4
+    """Contrast is multiplied by a factor within this distance of 1."""
     saturation: NonNegativeFloat = 0.4
+    """Saturation is multiplied by a factor within this distance of 1."""
     hue: float = Field(default=0.1, ge=0, le=0.5)
+    """The hue turns by up to this share of the colour circle, either way."""
 
 
 class Blur(Settings):
     """Gaussian blur, with σ in pixels of the view."""
 
     p: Share = 0.0
+    """The chance that a view is blurred."""
     sigma: Range = (0.1, 2.0)
+    """The least and the most σ, in pixels of the view."""
 
 
 class View(Settings):
     """`count` independent draws of: crop, flip, jitter, grey, blur, solarise, extra Kornia steps."""
 
     size: int = Field(ge=2, le=4096)
+    """The side of the square view, in pixels."""
     count: PositiveInt = 1
+    """The number of such views of each image."""
     area: Range = (0.08, 1.0)
+    """The least and the most of the image's area that a crop covers."""
     aspect: Range = (3 / 4, 4 / 3)
+    """The least and the most ratio of a crop's width to its height."""
     flip: Share = 0.5
+    """The chance of a flip from left to right."""
     jitter: Jitter = Jitter()
+    """Random changes of brightness, contrast, saturation and hue."""
     grey: Share = 0.0
-    grey_first: bool = False  # before the jitter, as MoCo v1 has it
+    """The chance that a view is turned grey."""
+    grey_first: bool = False
+    """Turn grey before the jitter, as MoCo v1 does."""
     blur: Blur = Blur()
+    """Gaussian blur."""
     solarise: Share = 0.0
-    kornia: dict[str, dict[str, Any]] = Field(default_factory=dict)  # class in kornia.augmentation → its arguments
+    """The chance that values above the middle of the range are inverted."""
+    kornia: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """Further steps: each names a class in kornia.augmentation, and gives its arguments."""
 
     def scaled(self, scale: float) -> "View":
         """Smaller, in steps that suit a network's strides, and as blurred for its size."""
         step = 16 if self.size >= 96 else 4
-        size = self.size if scale == 1 else min(max(round(scale * self.size / step), 1) * step, self.size)
+        stepped = max(round(scale * self.size / step), 1) * step
+        size = self.size if scale == 1 else min(stepped, self.size)
         sigma = tuple(each * size / self.size for each in self.blur.sigma)
-        return self.model_copy(update={"size": size, "blur": self.blur.model_copy(update={"sigma": sigma})})
+        blur = self.blur.model_copy(update={"sigma": sigma})
+        return self.model_copy(update={"size": size, "blur": blur})
 
 
 class Ramp(Settings):
     """Small views first, which cost less."""
 
-    first: float = Field(default=1.0, gt=0, le=1)  # the share of their size at which views start; 1 is no ramp
-    until: float = Field(default=0.75, gt=0, lt=1)  # the share of the run after which they have their full size
-    stages: PositiveInt = 2  # of equal length, before that
+    first: float = Field(default=1.0, gt=0, le=1)
+    """The share of their size at which views start. 1 means no ramp."""
+    until: float = Field(default=0.75, gt=0, lt=1)
+    """The share of the run after which views have their full size."""
+    stages: PositiveInt = 2
+    """The number of equally long stages before that."""
 
     def scale(self, progress: float) -> float:
         stage = int(self.stages * progress / self.until)

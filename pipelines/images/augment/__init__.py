@@ -31,11 +31,15 @@ class Augment:
         backend: Backend = "fused",
         workers: Workers | None = None,
     ) -> None:
-        self._resolution, self._white, self._dtype = resolution, pixel_format.white, dtype
+        self._resolution = resolution
+        self._white = pixel_format.white
+        self._dtype = dtype
         self._fused = backend == "fused" and (device.type == "cpu" or uses_triton(device))
-        self._workers, self._buffers = workers or Workers(), Buffers()
+        self._workers = workers or Workers()
+        self._buffers = Buffers()
         mean, std = (torch.tensor(values, device=device) for values in (statistics.mean, statistics.std))
-        self._normalise, self._identity = ((1 / std, -mean / std), (torch.ones_like(std), torch.zeros_like(std)))
+        self._normalise = (1 / std, -mean / std)
+        self._identity = (torch.ones_like(std), torch.zeros_like(std))
         self._extras: list[nn.Module] = []
         if any(view.kornia for view in resolution.views):
             from .portable import extra_steps
@@ -44,8 +48,10 @@ class Augment:
 
     def __call__(self, crops: Tensor, rows: NDArray[np.float32], extras: bool = True) -> Tensor:
         """(views, images, size, size, channels) in; (views × images, channels, size, size) out, channels last."""
-        images, extras = crops.shape[1], extras and bool(self._extras)
-        crops, rows = crops.flatten(0, 1), rows.reshape(-1, rows.shape[-1])
+        images = crops.shape[1]
+        extras = extras and bool(self._extras)
+        crops = crops.flatten(0, 1)
+        rows = rows.reshape(-1, rows.shape[-1])
         if self._fused and not extras:
             return self._run_kernel(crops, rows, *self._normalise, self._dtype)
         if self._fused:

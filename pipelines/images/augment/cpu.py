@@ -36,10 +36,13 @@ def _clamp(value: Any) -> Any:
 @inner_kernel
 def _turn_hue(red: Floats, green: Floats, blue: Floats, turns: Any) -> None:
     for i in range(len(red)):
-        r, g, b = red[i], green[i], blue[i]
+        r = red[i]
+        g = green[i]
+        b = blue[i]
         value = max(r, g, b)
         chroma = value - min(r, g, b)
-        rise = g - b if value == r else (b - r + f32(2) * chroma if value == g else r - g + f32(4) * chroma)
+        unless_red = b - r + f32(2) * chroma if value == g else r - g + f32(4) * chroma
+        rise = g - b if value == r else unless_red
         sixths = rise / max(chroma, f32(1e-12)) + f32(6) * turns
         sixths -= f32(6) * np.floor(sixths * f32(1 / 6))
         red[i] = value - chroma * _clamp(f32(2) - abs(sixths - f32(3)))
@@ -50,15 +53,20 @@ def _turn_hue(red: Floats, green: Floats, blue: Floats, turns: Any) -> None:
 @inner_kernel
 def _saturate(red: Floats, green: Floats, blue: Floats, amount: Any) -> None:
     for i in range(len(red)):
-        r, g, b = red[i], green[i], blue[i]
+        r = red[i]
+        g = green[i]
+        b = blue[i]
         grey = (f32(1) - amount) * (RED * r + GREEN * g + BLUE * b)
-        red[i], green[i], blue[i] = (_clamp(amount * r + grey), _clamp(amount * g + grey), _clamp(amount * b + grey))
+        red[i] = _clamp(amount * r + grey)
+        green[i] = _clamp(amount * g + grey)
+        blue[i] = _clamp(amount * b + grey)
 
 
 @inner_kernel
 def _apply_slots(planes: Floats, start: int, stop: int, row: Floats, first: int, last: int, mean: Any) -> None:
     for slot in range(first, last):
-        operation, amount = row[OPERATIONS + slot], row[AMOUNTS + slot]
+        operation = row[OPERATIONS + slot]
+        amount = row[AMOUNTS + slot]
         if operation == HUE:
             _turn_hue(planes[0, start:stop], planes[1, start:stop], planes[2, start:stop], amount)
         elif operation == SATURATION:
@@ -76,7 +84,8 @@ def _luma_sum(planes: Floats, start: int, stop: int) -> float:
     """Of other bands than RGB, the sum of their mean."""
     total = 0.0
     for channel in range(len(planes)):
-        strip, part = planes[channel, start:stop], f32(0)
+        strip = planes[channel, start:stop]
+        part = f32(0)
         for i in range(len(strip)):
             part += strip[i]
         total += float(part) * (LUMA[channel] if len(planes) == 3 else 1 / len(planes))
@@ -84,32 +93,31 @@ def _luma_sum(planes: Floats, start: int, stop: int) -> float:
 
 
 @inner_kernel
-def _unpack(packed: NDArray[Any], unit: Any, flip: bool, planes: Floats, start: int, size: int) -> None:
+def _unpack(packed: NDArray[Any], level_size: Any, flip: bool, planes: Floats, start: int, size: int) -> None:
     """One row, from interleaved integers to planes."""
-    channels, last = len(planes), np.uint64(size - 1)
+    channels = len(planes)
+    last = np.uint64(size - 1)
     if channels != 3:
         for channel in range(channels):
             line = planes[channel, start:]
             for x in range(size):
-                line[last - np.uint64(x) if flip else np.uint64(x)] = unit * f32(packed[channels * x + channel])
+                line[last - np.uint64(x) if flip else np.uint64(x)] = level_size * f32(packed[channels * x + channel])
         return
     # With the stride and the direction known when compiling, LLVM vectorises these.
-    red, green, blue = planes[0, start:], planes[1, start:], planes[2, start:]
+    red = planes[0, start:]
+    green = planes[1, start:]
+    blue = planes[2, start:]
     if flip:
         for x in range(size):
             at = last - np.uint64(x)
-            red[at], green[at], blue[at] = (
-                unit * f32(packed[3 * x]),
-                unit * f32(packed[3 * x + 1]),
-                unit * f32(packed[3 * x + 2]),
-            )
+            red[at] = level_size * f32(packed[3 * x])
+            green[at] = level_size * f32(packed[3 * x + 1])
+            blue[at] = level_size * f32(packed[3 * x + 2])
     else:
         for x in range(size):
-            red[x], green[x], blue[x] = (
-                unit * f32(packed[3 * x]),
-                unit * f32(packed[3 * x + 1]),
-                unit * f32(packed[3 * x + 2]),
-            )
+            red[x] = level_size * f32(packed[3 * x])
+            green[x] = level_size * f32(packed[3 * x + 1])
+            blue[x] = level_size * f32(packed[3 * x + 2])
 
 
 @inner_kernel
@@ -117,10 +125,15 @@ def _pack(planes: Floats, start: int, stop: int, fold: Any, gain: Floats, bias: 
     """Solarise, normalise and interleave. min(x, fold − x) solarises at fold 1 and keeps x at fold 3."""
     channels = len(planes)
     if channels == 3:
-        red, green, blue = planes[0, start:stop], planes[1, start:stop], planes[2, start:stop]
-        gains, biases = (gain[0], gain[1], gain[2]), (bias[0], bias[1], bias[2])
+        red = planes[0, start:stop]
+        green = planes[1, start:stop]
+        blue = planes[2, start:stop]
+        gains = (gain[0], gain[1], gain[2])
+        biases = (bias[0], bias[1], bias[2])
         for i in range(len(red)):
-            r, g, b = red[i], green[i], blue[i]
+            r = red[i]
+            g = green[i]
+            b = blue[i]
             packed[3 * i] = min(r, fold - r) * gains[0] + biases[0]
             packed[3 * i + 1] = min(g, fold - g) * gains[1] + biases[1]
             packed[3 * i + 2] = min(b, fold - b) * gains[2] + biases[2]
@@ -137,8 +150,11 @@ def _blur_and_pack(
 ) -> None:
     """Separable, with reflected borders. Each row is finished at once, so that writing overlaps the next one's sums."""
     shifts, starts, weights, tall, line = scratch
-    (channels, size), radius = line.shape, min(len(shifts) // 2, int(NEGLIGIBLE_SIGMAS * sigma + 0.5))
-    shifts, starts, total = shifts[: 2 * radius + 1], starts[: 2 * radius + 1], 0.0
+    channels, size = line.shape
+    radius = min(len(shifts) // 2, int(NEGLIGIBLE_SIGMAS * sigma + 0.5))
+    shifts = shifts[: 2 * radius + 1]
+    starts = starts[: 2 * radius + 1]
+    total = 0.0
     for tap in shifts:
         weights[tap] = np.exp(-0.5 * ((tap - radius) / sigma) ** 2)
         total += weights[tap]
@@ -148,7 +164,7 @@ def _blur_and_pack(
         for tap in range(len(shifts)):
             starts[tap] = (size - 1 - abs(size - 1 - abs(y + tap - radius))) * size
         for channel in range(channels):
-            _announce(out, (y * channels + channel) * size, size)
+            _prefetch_run(out, (y * channels + channel) * size, size)
             blend_runs(planes[channel], starts, weights, size, tall[channel], radius)
             for x in range(1, radius + 1):
                 tall[channel, radius - x] = tall[channel, radius + x]
@@ -159,7 +175,7 @@ def _blur_and_pack(
 
 
 @inline
-def _announce(array: NDArray[Any], start: int, length: int) -> None:
+def _prefetch_run(array: NDArray[Any], start: int, length: int) -> None:
     """Fetch what is needed next while the arithmetic runs. Waiting for memory would take a third of the time."""
     for position in range(start, start + length, 64 // array.itemsize):
         prefetch(array, position)
@@ -167,23 +183,33 @@ def _announce(array: NDArray[Any], start: int, length: int) -> None:
 
 @inner_kernel
 def _colour_view(
-    pixels: NDArray[Any], row: Floats, unit: Any, planes: Floats, scratch: Any, gain: Floats, bias: Floats, out: Floats
+    pixels: NDArray[Any],
+    row: Floats,
+    level_size: Any,
+    planes: Floats,
+    scratch: Any,
+    gain: Floats,
+    bias: Floats,
+    out: Floats,
 ) -> None:
-    area, (channels, size) = planes.shape[1], scratch[-1].shape
-    strip, fold = max(STRIP_PIXELS // size, 1) * size, f32(1) if row[SOLARISE] else f32(3)
+    area = planes.shape[1]
+    channels, size = scratch[-1].shape
+    strip = max(STRIP_PIXELS // size, 1) * size
+    fold = f32(1) if row[SOLARISE] else f32(3)
     # Contrast needs the mean of what comes before it, which splits the chain into two sweeps.
-    split, luma = 0, 0.0
+    split = 0
+    luma = 0.0
     while split < SLOTS and row[OPERATIONS + split] != CONTRAST:
         split += 1
     for sweep in range(2 if split < SLOTS else 1):
         for start in range(0, area, strip):
             stop = min(start + strip, area)
             if not row[SIGMA] and (sweep == 1 or split == SLOTS):
-                _announce(out, stop * channels, (stop - start) * channels)
+                _prefetch_run(out, stop * channels, (stop - start) * channels)
             if sweep == 0:
                 for left in range(start, stop, size):
-                    _announce(pixels, (left + 4 * size) * channels, size * channels)
-                    _unpack(pixels[left * channels :], unit, row[FLIP] > 0, planes, left, size)
+                    _prefetch_run(pixels, (left + 4 * size) * channels, size * channels)
+                    _unpack(pixels[left * channels :], level_size, row[FLIP] > 0, planes, left, size)
                 _apply_slots(planes, start, stop, row, 0, split, f32(0))
             else:
                 _apply_slots(planes, start, stop, row, split, SLOTS, f32(luma / area))
@@ -216,9 +242,15 @@ def colour_views(
     last: int,
 ) -> None:
     """Colour crops[first:last] into `out`. Both are (views, size, size, channels)."""
-    (_, size, _, channels), taps = crops.shape, 2 * radius + 1
-    planes, line = _aligned(channels, size * size), _aligned(channels, size)
-    scratch = (np.arange(taps), np.arange(taps), np.empty(taps, f32), np.empty((channels, size + taps), f32), line)
+    _, size, _, channels = crops.shape
+    taps = 2 * radius + 1
+    planes = _aligned(channels, size * size)
+    line = _aligned(channels, size)
+    shifts = np.arange(taps)
+    starts = np.arange(taps)
+    weights = np.empty(taps, f32)
+    tall = np.empty((channels, size + taps), f32)
+    scratch = (shifts, starts, weights, tall, line)
     for view in range(first, last):
         _colour_view(
             crops[view].reshape(-1), rows[view], f32(1 / white), planes, scratch, gain, bias, out[view].reshape(-1)

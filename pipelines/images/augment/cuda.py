@@ -14,11 +14,17 @@ PIXELS_PER_PROGRAM = 1024
 BLUR_TILE = 16, 128  # lines, and values along each
 
 # Kernels can read only constexpr globals.
-BRIGHTNESS, CONTRAST = tl.constexpr(colours.BRIGHTNESS), tl.constexpr(colours.CONTRAST)
-SATURATION, HUE = tl.constexpr(colours.SATURATION), tl.constexpr(colours.HUE)
-FLIP, SIGMA, SOLARISE = (tl.constexpr(colours.FLIP), tl.constexpr(colours.SIGMA), tl.constexpr(colours.SOLARISE))
-OPERATIONS, AMOUNTS = tl.constexpr(colours.OPERATIONS), tl.constexpr(colours.AMOUNTS)
-SLOTS, COLUMNS = tl.constexpr(colours.SLOTS), tl.constexpr(colours.COLUMNS)
+BRIGHTNESS = tl.constexpr(colours.BRIGHTNESS)
+CONTRAST = tl.constexpr(colours.CONTRAST)
+SATURATION = tl.constexpr(colours.SATURATION)
+HUE = tl.constexpr(colours.HUE)
+FLIP = tl.constexpr(colours.FLIP)
+SIGMA = tl.constexpr(colours.SIGMA)
+SOLARISE = tl.constexpr(colours.SOLARISE)
+OPERATIONS = tl.constexpr(colours.OPERATIONS)
+AMOUNTS = tl.constexpr(colours.AMOUNTS)
+SLOTS = tl.constexpr(colours.SLOTS)
+COLUMNS = tl.constexpr(colours.COLUMNS)
 RED, GREEN, BLUE = (tl.constexpr(weight) for weight in colours.LUMA)
 NEGLIGIBLE_SIGMAS = tl.constexpr(colours.NEGLIGIBLE_SIGMAS)
 
@@ -31,7 +37,8 @@ def _clamp(value):
 @triton.jit
 def _apply_slots(r, g, b, row, slots, mean):
     for slot in range(slots):
-        operation, amount = tl.load(row + OPERATIONS + slot), tl.load(row + AMOUNTS + slot)
+        operation = tl.load(row + OPERATIONS + slot)
+        amount = tl.load(row + AMOUNTS + slot)
         if operation == HUE:
             value = tl.maximum(tl.maximum(r, g), b)
             chroma = value - tl.minimum(tl.minimum(r, g), b)
@@ -45,7 +52,9 @@ def _apply_slots(r, g, b, row, slots, mean):
             luma = RED * r + GREEN * g + BLUE * b
             towards = tl.where(operation == SATURATION, luma, tl.where(operation == CONTRAST, mean, 0.0))
             lift = (1 - amount) * towards
-            r, g, b = _clamp(amount * r + lift), _clamp(amount * g + lift), _clamp(amount * b + lift)
+            r = _clamp(amount * r + lift)
+            g = _clamp(amount * g + lift)
+            b = _clamp(amount * b + lift)
     return r, g, b
 
 
@@ -58,12 +67,13 @@ def _contrast_slot(row):
 
 
 @triton.jit
-def _load_pixels(crops, at, wanted, unit, CHANNELS: tl.constexpr):
-    r = tl.load(crops + at, wanted, other=0).to(tl.float32) * unit
-    g, b = r, r
+def _load_pixels(crops, at, wanted, level_size, CHANNELS: tl.constexpr):
+    r = tl.load(crops + at, wanted, other=0).to(tl.float32) * level_size
+    g = r
+    b = r
     if CHANNELS == 3:
-        g = tl.load(crops + at + 1, wanted, other=0).to(tl.float32) * unit
-        b = tl.load(crops + at + 2, wanted, other=0).to(tl.float32) * unit
+        g = tl.load(crops + at + 1, wanted, other=0).to(tl.float32) * level_size
+        b = tl.load(crops + at + 2, wanted, other=0).to(tl.float32) * level_size
     return r, g, b
 
 
@@ -75,14 +85,15 @@ def _finish(value, at, band, wanted, row, gain, bias, out):
 
 
 @triton.jit
-def luma_kernel(crops, rows, sums, size, unit, CHANNELS: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr):
+def luma_kernel(crops, rows, sums, size, level_size, CHANNELS: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr):
     """Each block's share of the mean that contrast blends towards."""
     view = tl.program_id(0).to(tl.int64)
-    row, length = rows + view * COLUMNS, size * size * CHANNELS
+    row = rows + view * COLUMNS
+    length = size * size * CHANNELS
     slots = _contrast_slot(row)
     if slots < SLOTS:
         at = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)) * STEP
-        r, g, b = _load_pixels(crops + view * length, at, at < length, unit, CHANNELS)
+        r, g, b = _load_pixels(crops + view * length, at, at < length, level_size, CHANNELS)
         r, g, b = _apply_slots(r, g, b, row, slots, 0.0)
         luma = tl.sum(tl.where(at < length, RED * r + GREEN * g + BLUE * b, 0.0))
         tl.store(sums + view * tl.num_programs(1) + tl.program_id(1), luma * STEP / length)
@@ -98,23 +109,25 @@ def shade_kernel(
     sharp,
     out,
     size,
-    unit,
+    level_size,
     CHANNELS: tl.constexpr,
     STEP: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """Flip and colour. A view that is to be blurred goes to `sharp`; any other is finished here."""
     view = tl.program_id(0).to(tl.int64)
-    row, length = rows + view * COLUMNS, size * size * CHANNELS
+    row = rows + view * COLUMNS
+    length = size * size * CHANNELS
     at = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)) * STEP
     wanted = at < length
     mirrored = at + (size - 1 - 2 * (at // CHANNELS % size)) * CHANNELS
     r, g, b = _load_pixels(
-        crops + view * length, tl.where(tl.load(row + FLIP) > 0, mirrored, at), wanted, unit, CHANNELS
+        crops + view * length, tl.where(tl.load(row + FLIP) > 0, mirrored, at), wanted, level_size, CHANNELS
     )
     r, g, b = _apply_slots(r, g, b, row, SLOTS, tl.load(means + view))
     for channel in tl.static_range(STEP):
-        value = r if channel == 0 else (g if channel == 1 else b)
+        unless_red = g if channel == 1 else b
+        value = r if channel == 0 else unless_red
         if tl.load(row + SIGMA) > 0:
             tl.store(sharp + view * length + at + channel, value, wanted)
         else:
@@ -137,16 +150,20 @@ def blur_kernel(
     BLOCK: tl.constexpr,
 ):
     """One direction of the blur, with reflected borders. The pass down also finishes the view."""
-    view, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(size * CHANNELS, BLOCK)
-    row, pitch = rows + view * COLUMNS, size * CHANNELS
+    view = tl.program_id(0).to(tl.int64)
+    blocks = tl.cdiv(size * CHANNELS, BLOCK)
+    row = rows + view * COLUMNS
+    pitch = size * CHANNELS
     sigma = tl.load(row + SIGMA)
     if sigma > 0:
         line = (tl.program_id(1) // blocks * LINES + tl.arange(0, LINES))[:, None]
         along = (tl.program_id(1) % blocks * BLOCK + tl.arange(0, BLOCK))[None, :]
-        at, wanted = line * pitch + along, (line < size) & (along < pitch)
+        at = line * pitch + along
+        wanted = (line < size) & (along < pitch)
         position = line if DOWN else along // CHANNELS
         reach = tl.minimum((sigma * NEGLIGIBLE_SIGMAS + 0.5).to(tl.int32), radius)
-        total, weights = tl.zeros((LINES, BLOCK), tl.float32), tl.zeros((), tl.float32)
+        total = tl.zeros((LINES, BLOCK), tl.float32)
+        weights = tl.zeros((), tl.float32)
         source += view * size * pitch
         for shift in range(-reach, reach + 1):
             weight = tl.exp(-0.5 / (sigma * sigma) * shift * shift)
@@ -165,7 +182,9 @@ def colour_views(
 ) -> Tensor:
     """Colour `crops` (views, size, size, channels). `radius` is None where the recipe never blurs."""
     views, size, _, channels = crops.shape
-    length, step, block = size * size * channels, 3 if channels == 3 else 1, PIXELS_PER_PROGRAM
+    length = size * size * channels
+    step = 3 if channels == 3 else 1
+    block = PIXELS_PER_PROGRAM
     grid = views, triton.cdiv(length, step * block)
     sums = rows.new_zeros(grid)
     luma_kernel[grid](crops, rows, sums, size, 1 / white, channels, step, block)

@@ -30,14 +30,17 @@ def colour_views(crops: Tensor, rows: NDArray[np.float32], white: int, radius: i
 
     def apply(change: Callable[[Tensor, Tensor], Tensor], where: NDArray[Any], amounts: NDArray[Any]) -> None:
         # Kornia's own ColorJitter draws one order for the batch, so each function gets a subset, chosen on the host.
-        if len(chosen := np.flatnonzero(where)):
+        chosen = np.flatnonzero(where)
+        if len(chosen):
             subset = to_device(chosen, images.device)
             images[subset] = change(images[subset], to_device(amounts[chosen], images.device))
 
     def blur(subset: Tensor, sigma: Tensor) -> Tensor:
         return kornia.filters.gaussian_blur2d(subset, 2 * radius + 1, sigma[:, None].expand(-1, 2))
 
-    flip, sigma, solarise = rows[:, colours.FLIP], rows[:, colours.SIGMA], rows[:, colours.SOLARISE]
+    flip = rows[:, colours.FLIP]
+    sigma = rows[:, colours.SIGMA]
+    solarise = rows[:, colours.SOLARISE]
     apply(lambda subset, _: kornia.geometry.hflip(subset), flip, flip)
     for slot in range(colours.SLOTS):
         for operation, adjust in ADJUSTMENTS.items():
@@ -56,10 +59,11 @@ def extra_steps(steps: dict[str, dict[str, Any]], channels: int, size: int) -> n
         if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
             raise UserError(f"kornia.augmentation has no class {name!r}. Examples: RandomRotation, RandomErasing.")
         tupled = {key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()}
+        always = tupled | {"p": 1.0} if "p" in tupled else tupled
         try:
             built.append(kind(**tupled))
             with torch.random.fork_rng(devices=[]):
-                shape = kind(**tupled | {"p": 1.0} if "p" in tupled else tupled)(trial).shape
+                shape = kind(**always)(trial).shape
         except Exception as error:  # Kornia refuses arguments through many types
             raise UserError(f"The Kornia step {name} fails on {channels}-channel views: {error}") from error
         if shape != trial.shape:

@@ -19,7 +19,8 @@ def _filter_taps(
     """For each output position along an axis: its first input position, its tap count and its weights."""
     scale = np.float64(length) / size
     reach = max(scale, 1.0)
-    firsts, counts = np.empty(size, np.int64), np.empty(size, np.int64)
+    firsts = np.empty(size, np.int64)
+    counts = np.empty(size, np.int64)
     weights = np.zeros((size, int(2 * reach) + 2), np.float32)
     for i in range(size):
         centre = start + (i + 0.5) * scale
@@ -31,7 +32,8 @@ def _filter_taps(
             total += weights[i, tap]
         for tap in range(count):
             weights[i, tap] *= 1 / total
-        firsts[i], counts[i] = first, count
+        firsts[i] = first
+        counts[i] = count
     return firsts, counts, weights
 
 
@@ -42,14 +44,19 @@ def resize_box(picture: NDArray[Any], box: NDArray[np.float32], out: NDArray[Any
     out_height, out_width, _ = out.shape
     lefts, column_counts, column_weights = _filter_taps(box[0], box[2], width, out_width)
     tops, row_counts, row_weights = _filter_taps(box[1], box[3], height, out_height)
-    taps, left = column_counts.max(), lefts[0]
-    run, out_run = (lefts[-1] + column_counts[-1] - left) * channels, out_width * channels
+    taps = column_counts.max()
+    left = lefts[0]
+    run = (lefts[-1] + column_counts[-1] - left) * channels
+    out_run = out_width * channels
 
     # The padding takes the reads of weightless taps and the writes of unused lanes.
-    pitch, out_pitch = run + taps * channels + BANDS, out_run + BANDS
-    tall, small = np.zeros(ROWS * pitch, np.float32), np.empty(ROWS * out_pitch, np.float32)
+    pitch = run + taps * channels + BANDS
+    out_pitch = out_run + BANDS
+    tall = np.zeros(ROWS * pitch, np.float32)
+    small = np.empty(ROWS * out_pitch, np.float32)
     starts = np.empty(row_weights.shape[1], np.int64)
-    source, target = picture.reshape(-1), out.reshape(-1)
+    source = picture.reshape(-1)
+    target = out.reshape(-1)
 
     for top in range(0, out_height, ROWS):
         rows = min(ROWS, out_height - top)
@@ -62,7 +69,10 @@ def resize_box(picture: NDArray[Any], box: NDArray[np.float32], out: NDArray[Any
         for band in range((channels - 1) // BANDS * BANDS, -1, -BANDS):
             for x in range(out_width):
                 at = (lefts[x] - left) * channels + band
-                a, b, c, d = zeros(BANDS), zeros(BANDS), zeros(BANDS), zeros(BANDS)
+                a = zeros(BANDS)
+                b = zeros(BANDS)
+                c = zeros(BANDS)
+                d = zeros(BANDS)
                 for tap in range(taps):
                     weight = column_weights[x, tap]
                     a = add_weighted(a, weight, tall, at)
@@ -76,7 +86,8 @@ def resize_box(picture: NDArray[Any], box: NDArray[np.float32], out: NDArray[Any
                 store(small, at + 2 * out_pitch, c)
                 store(small, at + 3 * out_pitch, d)
         for row in range(rows):
-            exact, rounded = small[row * out_pitch :], target[(top + row) * out_run :]
+            exact = small[row * out_pitch :]
+            rounded = target[(top + row) * out_run :]
             for i in range(out_run):
                 rounded[i] = np.int32(exact[i] + np.float32(0.5))
 

@@ -27,17 +27,21 @@ def resize_kernel(
     store, layout, boxes, out, images, views, size, CHANNELS: tl.constexpr, BANDS: tl.constexpr, BLOCK: tl.constexpr
 ):
     crop = tl.program_id(0)
-    image, view = crop % images, crop // images
+    image = crop % images
+    view = crop // images
     picture = store + tl.load(layout + 3 * image)
-    height, width = tl.load(layout + 3 * image + 1).to(tl.int32), tl.load(layout + 3 * image + 2).to(tl.int32)
+    height = tl.load(layout + 3 * image + 1).to(tl.int32)
+    width = tl.load(layout + 3 * image + 2).to(tl.int32)
     box = boxes + 4 * (image * views + view)
 
-    pixel, band = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BANDS)[None, :]
+    pixel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    band = tl.arange(0, BANDS)[None, :]
     wanted = (pixel < size * size)[:, None] & (band < CHANNELS)
     across, reach_x, left, columns = _filter_window(tl.load(box), tl.load(box + 2), width, pixel % size, size)
     down, reach_y, top, rows = _filter_window(tl.load(box + 1), tl.load(box + 3), height, pixel // size, size)
 
-    total, weights = tl.zeros((BLOCK, BANDS), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    total = tl.zeros((BLOCK, BANDS), tl.float32)
+    weights = tl.zeros((BLOCK,), tl.float32)
     for row in range(rows):
         row_weight = _tap_weight(top + row, down, reach_y, height)
         for column in range(columns):
