@@ -52,10 +52,6 @@ def at_size(encoder: ImageEncoder, size: int) -> ImageEncoder:
     return replace(encoder, preprocessing=replace(encoder.preprocessing, size=size))
 
 
-def fit_statistics(encoder: ImageEncoder, batches: Sequence[Tensor]) -> None:
-    torch.optim.swa_utils.update_bn((views for views in batches if len(views) > 1), encoder.backbone)
-
-
 def untrained_baseline(
     encoder: ImageEncoder, source: Source, device: torch.device, size: int | None = None, most: int = STATISTICS_SAMPLE
 ) -> ImageEncoder:

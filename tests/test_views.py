@@ -153,6 +153,8 @@ def test_launches_do_not_grow_with_the_batch_and_nothing_is_read_back(folder, tr
     for kernel in (colour.luma_kernel, colour.shade_kernel, colour.blur_kernel, resize.resize_kernel):
         monkeypatch.setattr(kernel, "run", lambda *_, kernel=kernel, **__: launches.append(kernel))
     feed, counts = open_feed(folder, [View(size=8, count=2, **STRONG)], "resident", triton_device), []
+    next(feed.batches(Order(64, 1, 0), [0]))  # allocates the store
+    launches.clear()
     for batch_size in (4, 64):
         with Recorder() as recorder:
             next(feed.batches(Order(64, batch_size, 0), [0]))
@@ -160,6 +162,24 @@ def test_launches_do_not_grow_with_the_batch_and_nothing_is_read_back(folder, tr
         assert not [call for call in recorder.calls if "scalar_dense" in call or "nonzero" in call]
     assert counts[0] == counts[1]
     assert len(launches) == 2 * 5
+
+
+@pytest.mark.parametrize("backend", ["fused", "kornia"])
+def test_a_large_batch_is_made_in_slices_with_the_same_views(backend, monkeypatch):
+    views = [View(size=8, count=2, **STRONG), View(size=8, kornia={"RandomVerticalFlip": {"p": 1.0}})]
+    crops = torch.randint(256, (3, 5, 8, 8, 3), dtype=torch.uint8)
+    rows = plan_step(Order(5, 5, 0), views, 0).colours
+
+    def augment():
+        return Augment(by_resolution(views)[0], RGB, Statistics((0.5,) * 3, (0.2,) * 3), CPU, backend=backend)
+
+    whole = augment()
+    monkeypatch.setattr("viewmill.pipelines.images.augment.VALUES_AT_ONCE", 4 * 8 * 8 * 3)
+    sliced = augment()
+    made = sliced(crops, rows)
+    torch.testing.assert_close(made, whole(crops, rows))
+    assert made.is_contiguous(memory_format=torch.channels_last)
+    assert sliced.reserved_bytes(20) - sliced.reserved_bytes(15) == 2 * made.nbytes
 
 
 def test_new_boxes_and_sizes_compile_nothing(folder):

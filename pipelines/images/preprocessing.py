@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from ...common.errors import UserError
 from ...common.progress import say
@@ -12,6 +13,7 @@ from .pixels import PixelFormat, describe_pixels
 from .sources import Source
 from .survey import Statistics, survey
 from .value_range import GivenRange, ValueRange
+from .views import LARGEST_VIEW
 
 _say_once = cache(say)  # a run evaluates the same sets many times
 
@@ -34,13 +36,17 @@ class Preprocessing:
 
     @classmethod
     def from_description(cls, stored: dict[str, Any]) -> "Preprocessing":
-        pixel_format = PixelFormat(**stored["format"])
-        if pixel_format.range is not None:
-            pixel_format = replace(pixel_format, range=ValueRange(**stored["format"]["range"]))
-        statistics = Statistics(tuple(stored["statistics"]["mean"]), tuple(stored["statistics"]["std"]))
-        return cls(
-            pixel_format, statistics, stored["size"], stored["centre_share"], stored.get("measures_range", False)
-        )
+        """Raises ValueError if it is damaged."""
+        found = TypeAdapter(cls).validate_python({"measures_range": False, **stored})
+        mean = np.array(found.statistics.mean)
+        std = np.array(found.statistics.std)
+        if found.format.channels < 1 or found.format.bits not in (8, 16):
+            raise ValueError("its pixel format is not one of viewmill's")
+        if not len(mean) == len(std) == found.format.channels or not (np.isfinite([mean, std]).all() and std.min() > 0):
+            raise ValueError("it lacks a mean and a positive deviation for each channel")
+        if not (0 < found.size <= LARGEST_VIEW and 0 < found.centre_share <= 1):
+            raise ValueError("its view's size or crop is out of bounds")
+        return found
 
     def with_given(self, given: GivenRange) -> "Preprocessing":
         return replace(self, given=given)
@@ -107,15 +113,16 @@ class Preprocessing:
         grey_as_rgb = channels == 3 and wanted.format.channels == 1
         if channels != wanted.format.channels and not grey_as_rgb:
             raise UserError(f"{origin} takes {self.format} images, but the data is {wanted.format}.")
+        centre_share = min(self.centre_share, 1)
         if self.format.bits > wanted.format.bits and not grey_as_rgb:
-            return replace(wanted, centre_share=self.centre_share)  # statistics of measurements say nothing of photos
+            return replace(wanted, centre_share=centre_share)  # statistics of measurements say nothing of photos
         value_range = wanted.format.range
         statistics = self.statistics
         if value_range is not None:
             value_range = self._continued_range(value_range)
             statistics = self._statistics_in(value_range)
         pixel_format = replace(wanted.format, channels=channels, range=value_range)
-        return replace(wanted, format=pixel_format, statistics=statistics, centre_share=self.centre_share)
+        return replace(wanted, format=pixel_format, statistics=statistics, centre_share=centre_share)
 
     def _continued_range(self, measured: ValueRange) -> ValueRange:
         own = self.format.range

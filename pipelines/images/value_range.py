@@ -18,6 +18,7 @@ OUTLYING_VALUES = 0.001
 OUTLYING_PICTURES = 0.03
 ROUNDING_SLACK = 0.2
 ALIKE_OVERLAP = 0.5
+NUMBER_TYPES = {np.dtype(code).name for code in np.typecodes["AllInteger"] + np.typecodes["Float"]}
 
 
 def _checked_bounds(bounds: tuple[float, float]) -> tuple[float, float]:
@@ -54,6 +55,8 @@ class ValueRange:
 
     def __post_init__(self) -> None:
         _checked_bounds((self.black, self.white))
+        if self.dtype not in NUMBER_TYPES:
+            raise ValueError(f"{self.dtype} is not a type of pixel")
 
     def __str__(self) -> str:
         return f"{self.black:.7g} to {self.white:.7g}"

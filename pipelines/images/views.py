@@ -12,6 +12,7 @@ from ...common.settings import Settings, Share
 
 # Gives the papers' 23 taps at σ = 2.
 BLUR_RADIUS_IN_SIGMAS = 5.5
+LARGEST_VIEW = 4096
 
 
 def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
@@ -50,7 +51,7 @@ class Blur(Settings):
 class View(Settings):
     """`count` independent draws of: crop, flip, jitter, grey, blur, solarise, extra Kornia steps."""
 
-    size: int = Field(ge=2, le=4096)
+    size: int = Field(ge=2, le=LARGEST_VIEW)
     """The side of the square view, in pixels."""
     count: PositiveInt = 1
     """The number of such views of each image."""

@@ -16,6 +16,9 @@ from ..survey import Statistics
 from ..views import Resolution
 
 Backend = Literal["fused", "kornia"]
+VALUES_AT_ONCE = 2**26  # bounds the temporaries of a large batch
+FLOAT_BYTES = 4
+KORNIA_COPIES = 10  # of its input, that a step such as the hue's may hold
 
 
 class Augment:
@@ -33,7 +36,11 @@ class Augment:
     ) -> None:
         self._resolution = resolution
         self._white = pixel_format.white
+        self._device = device
         self._dtype = dtype
+        self._blurs = any(view.blur.p for view in resolution.views)
+        self._view_values = resolution.size**2 * pixel_format.channels
+        self._views_at_once = max(VALUES_AT_ONCE // self._view_values, 1)
         self._fused = backend == "fused" and (device.type == "cpu" or uses_triton(device))
         self._workers = workers or Workers()
         self._buffers = Buffers()
@@ -48,11 +55,32 @@ class Augment:
 
     def __call__(self, crops: Tensor, rows: NDArray[np.float32], extras: bool = True) -> Tensor:
         """(views, images, size, size, channels) in; (views × images, channels, size, size) out, channels last."""
-        images = crops.shape[1]
-        extras = extras and bool(self._extras)
+        counts = [view.count * crops.shape[1] for view in self._resolution.views]
+        recipes = np.repeat(np.arange(len(counts)), counts) if extras and self._extras else None
         crops = crops.flatten(0, 1)
         rows = rows.reshape(-1, rows.shape[-1])
-        if self._fused and not extras:
+        if len(crops) <= self._views_at_once:
+            return self._make_views(crops, rows, recipes)
+        views = torch.empty_like(crops, dtype=self._dtype).permute(0, 3, 1, 2)
+        for start in range(0, len(crops), self._views_at_once):
+            part = slice(start, start + self._views_at_once)
+            views[part] = self._make_views(crops[part], rows[part], None if recipes is None else recipes[part])
+        return views
+
+    def reserved_bytes(self, images: int) -> int:
+        """Two batches of views, as the last one lives while the next is made, and an estimate of the temporaries."""
+        views = images * self._resolution.count
+        if self._extras or not self._fused:
+            temporary = KORNIA_COPIES * FLOAT_BYTES
+        elif uses_triton(self._device):
+            temporary = 2 * FLOAT_BYTES * self._blurs + self._dtype.itemsize * (views > self._views_at_once)
+        else:
+            temporary = FLOAT_BYTES + self._dtype.itemsize
+        return self._view_values * (2 * views * self._dtype.itemsize + min(views, self._views_at_once) * temporary)
+
+    def _make_views(self, crops: Tensor, rows: NDArray[np.float32], recipes: NDArray[np.int64] | None) -> Tensor:
+        """`recipes` says whose further Kornia steps each view takes, if any are taken."""
+        if self._fused and recipes is None:
             return self._run_kernel(crops, rows, *self._normalise, self._dtype)
         if self._fused:
             views = self._run_kernel(crops, rows, *self._identity, torch.float32)
@@ -60,9 +88,10 @@ class Augment:
             from .portable import colour_views
 
             views = colour_views(crops, rows, self._white, self._resolution.blur_radius)
-        if extras:
-            parts = views.split([view.count * images for view in self._resolution.views])
-            views = torch.cat([extra(part.contiguous()) for extra, part in zip(self._extras, parts, strict=True)])
+        if recipes is not None:
+            present, counts = np.unique(recipes, return_counts=True)
+            parts = zip(present, views.split(counts.tolist()), strict=True)
+            views = torch.cat([self._extras[recipe](part.contiguous()) for recipe, part in parts])
         gain, bias = (values[:, None, None] for values in self._normalise)
         return torch.addcmul(bias, views, gain).to(self._dtype).contiguous(memory_format=torch.channels_last)
 
@@ -73,9 +102,8 @@ class Augment:
         if uses_triton(crops.device):
             from . import cuda
 
-            blurs = any(view.blur.p for view in self._resolution.views)
             on_device = to_device(rows, crops.device)
-            out = cuda.colour_views(crops, on_device, self._white, radius if blurs else None, gain, bias, dtype)
+            out = cuda.colour_views(crops, on_device, self._white, radius if self._blurs else None, gain, bias, dtype)
         else:
             from . import cpu
 

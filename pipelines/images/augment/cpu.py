@@ -92,6 +92,14 @@ def _luma_sum(planes: Floats, start: int, stop: int) -> float:
     return total
 
 
+@inline
+def _pixel(packed: NDArray[Any], x: int, level_size: Any) -> Any:
+    red = level_size * f32(packed[3 * x])
+    green = level_size * f32(packed[3 * x + 1])
+    blue = level_size * f32(packed[3 * x + 2])
+    return red, green, blue
+
+
 @inner_kernel
 def _unpack(packed: NDArray[Any], level_size: Any, flip: bool, planes: Floats, start: int, size: int) -> None:
     """One row, from interleaved integers to planes."""
@@ -110,14 +118,10 @@ def _unpack(packed: NDArray[Any], level_size: Any, flip: bool, planes: Floats, s
     if flip:
         for x in range(size):
             at = last - np.uint64(x)
-            red[at] = level_size * f32(packed[3 * x])
-            green[at] = level_size * f32(packed[3 * x + 1])
-            blue[at] = level_size * f32(packed[3 * x + 2])
+            red[at], green[at], blue[at] = _pixel(packed, x, level_size)
     else:
         for x in range(size):
-            red[x] = level_size * f32(packed[3 * x])
-            green[x] = level_size * f32(packed[3 * x + 1])
-            blue[x] = level_size * f32(packed[3 * x + 2])
+            red[x], green[x], blue[x] = _pixel(packed, x, level_size)
 
 
 @inner_kernel
