@@ -15,19 +15,24 @@ def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
+def _shared(values: Tensor) -> bool:
+    """A tensor on the meta device, where a step's memory is estimated, has no values to exchange."""
+    return ranks() > 1 and not values.is_meta
+
+
 def own_rows(whole: Tensor) -> Tensor:
     """This rank's slice of something that has a row for each place in the global batch."""
     return whole.chunk(ranks())[rank()]
 
 
 def all_sum_(values: Tensor) -> Tensor:
-    if ranks() > 1:
+    if _shared(values):
         dist.all_reduce(values)
     return values
 
 
 def all_max_(values: Tensor) -> Tensor:
-    if ranks() > 1:
+    if _shared(values):
         dist.all_reduce(values, dist.ReduceOp.MAX)
     return values
 
@@ -36,7 +41,8 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor) -> Tensor:
         whole = rows.new_empty(ranks() * len(rows), *rows.shape[1:])
-        dist.all_gather(list(whole.chunk(ranks())), rows.contiguous())
+        if _shared(rows):
+            dist.all_gather(list(whole.chunk(ranks())), rows.contiguous())
         return whole
 
     @staticmethod
@@ -61,5 +67,6 @@ def gather_uneven(rows: Tensor) -> Tensor:
 
 def from_first_rank(values: Tensor) -> Tensor:
     if ranks() > 1:
-        dist.broadcast(values := values.contiguous(), 0)
+        values = values.contiguous()
+        dist.broadcast(values, 0)
     return values

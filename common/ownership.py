@@ -26,6 +26,7 @@ RUN_FILES = (
     "bad-files.txt",
     "clusters.csv",
     "pictures.png",
+    "trace.json",
     "projector_config.pbtxt",
     "00000",  # the projector's points
 )

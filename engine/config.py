@@ -9,6 +9,7 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PlainSerializer,
+    PositiveFloat,
     PositiveInt,
     PrivateAttr,
     SerializeAsAny,
@@ -79,8 +80,12 @@ class Config(Settings):
     """The run's length in steps, in place of epochs."""
     batch_size: int = Field(256, ge=2)
     """Samples in a step, over all processes."""
-    chunks: PositiveInt = 1
-    """Gradient caching: the backbone takes each batch in this many parts, which saves memory."""
+    chunks: PositiveInt | None = None
+    """Gradient caching: the backbone takes each batch in this many parts. Null means the fewest that fit in memory."""
+    memory: PositiveFloat | None = None
+    """The GiB that each process may fill on its device. Null means what is free, within any container's limit."""
+    dry_run: bool = False
+    """Take a few steps, say how much memory and time the run needs, and keep nothing."""
     backbone: str = ""
     """The network to train."""
     weights: str | None = None
@@ -88,11 +93,11 @@ class Config(Settings):
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
     """The arithmetic of the forward pass. With auto, the hardware decides."""
     compile: bool | None = None
-    """Use torch.compile on the backbone. Null means on a GPU, unless chunks is above 1."""
+    """Use torch.compile on the backbone. Null means on a GPU that can run Triton."""
     triton: bool = True
     """On a GPU, use the fused Triton kernels and compile. With false, only plain torch operations run."""
     cuda_graphs: bool = False
-    """Replay the compiled backbone as CUDA graphs, which spares the host its kernel launches."""
+    """Replay each whole step as one CUDA graph, which spares the host its kernel launches."""
     threads: PositiveInt | None = None
     """Torch's CPU threads. Null means this process's share of the cores."""
     method: SerializeAsAny[MethodConfig]

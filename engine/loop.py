@@ -1,13 +1,16 @@
 """The training loop, for every method and every kind of data. All but the stepping is done by hooks."""
 
-from contextlib import ExitStack
+import tempfile
+from contextlib import ExitStack, nullcontext
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from ..common.collectives import rank, ranks
 from ..common.errors import UserError
+from ..common.memory import is_out_of_memory
 from ..methods import Method, Setup
 from ..models.encoders.base import WEIGHTS_FILE, described_by
 from ..pipelines.order import Order
@@ -17,13 +20,16 @@ from .config import Config
 from .hooks.base import Hook, Run
 from .hooks.best import BestWeights
 from .hooks.divergence import DivergenceCheck
+from .hooks.forecast import Forecast
 from .hooks.logging import Logging
 from .hooks.outputs import Outputs
+from .hooks.profiling import Profiling
 from .hooks.saving import Checkpointing, FinalWeights
 from .hooks.saving import Interrupted as Interrupted
 from .hooks.scoring import Scoring
 from .launch import DTYPES, HostGroup, start_accelerator
 from .run_folder import RunFolder
+from .sizing import fit_to_memory, out_of_memory
 from .step import Stepper
 from .tasks import find_task
 from .throughput import Throughput
@@ -35,10 +41,11 @@ class Training:
     def __init__(self, config: Config, method_class: type[Method], network: nn.Module | None = None) -> None:
         if not config.data:
             raise UserError("--data is required.")
-        if config.out is None:
+        if config.out is None and not config.dry_run:
             raise UserError("--out is required.")
         self.config = config
-        self.folder = RunFolder(config.out.expanduser())
+        self._trial_folder = tempfile.TemporaryDirectory() if config.dry_run else None
+        self.folder = RunFolder(Path(self._trial_folder.name if self._trial_folder else config.out or "").expanduser())
         self.accelerator, self.precision = start_accelerator(config)
         self.hosts = HostGroup()
         torch.manual_seed(config.seed)
@@ -47,23 +54,30 @@ class Training:
         self.method = self._build_method(method_class)
         self._network = network
         self._hooks: list[Hook] = []
+        self._chunks = config.chunks or 1
 
     def _build_method(self, method_class: type[Method]) -> Method:
         config = self.config
         task = self.task
-        if 2 * config.chunks > len(self.order.places):
+        if 2 * (config.chunks or 1) > len(self.order.places):
             raise UserError(
-                f"Each process has {len(self.order.places)} samples a step, too few for {config.chunks} chunk(s)."
+                f"Each process has {len(self.order.places)} samples a step, too few for {config.chunks or 1} chunk(s)."
             )
         steps = config.total_steps(self.order.steps_per_epoch)
         sweep = partial(task.sweep, self.order)
-        setup = Setup(task.samples, config.batch_size, steps, task.views, sweep, task.labels, task.facts)
-        return method_class(config.method, task.backbone, setup)
+        setup = Setup(task.samples, config.batch_size, steps, task.views, sweep, task.labels, task.encoder)
+        method = method_class(config.method, task.backbone, setup)
+        task.encoder.backbone = method.get_submodule(method.exported)  # type: ignore[assignment]
+        return method
 
     def build_hooks(self, run: Run) -> list[Hook]:
         """In the order in which they are called."""
+        if self.config.dry_run:
+            return [Logging(run), Forecast(run)]
         return [
             Logging(run),
+            Forecast(run),
+            *([Profiling(run)] if self.config.monitor.profile else []),
             DivergenceCheck(run),
             FinalWeights(run),
             Scoring(run),
@@ -74,6 +88,15 @@ class Training:
 
     def run(self) -> None:
         """Train, or resume. A finished run is left as it is."""
+        try:
+            with self._trial_folder or nullcontext():
+                self._run()
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise out_of_memory(self._chunks, len(self.order.places)) from error
+            raise
+
+    def _run(self) -> None:
         with self.folder, ExitStack() as hooks_in_use:
             is_finished = admit(self.folder, self.config, self.task, self.hosts, self._network)
             if is_finished:
@@ -89,7 +112,10 @@ class Training:
                 raise
             if run.is_main:
                 self.folder.finish()
-            run.say(f"The backbone is in {self.folder.path / WEIGHTS_FILE}.")
+            weights = self.folder.path / WEIGHTS_FILE
+            run.say("That was a dry run: nothing is kept." if self.config.dry_run else f"The backbone is in {weights}.")
+            if self._network is not None:  # the caller's module gets the result, even if that is a teacher's
+                self._network.load_state_dict(self.task.backbone.net.state_dict())
             self.hosts.barrier()
 
     def _train(self, run: Run) -> None:
@@ -116,11 +142,14 @@ class Training:
                 f"The machines see different checkpoints in {self.folder.path}. Put it on a shared file system."
             )
         loader = self.task.open_loader(self.folder.scratch)
+        earlier_chunks = self.hosts.all_gather(self.folder.record.get("chunks") if checkpoint else None)[0]
+        self._chunks = fit_to_memory(self.task, self.order, self.method, self.hosts, earlier_chunks)
+        sized = self.config.model_copy(update={"chunks": self._chunks})
         run = Run(
             config=self.config,
             task=self.task,
             order=self.order,
-            stepper=Stepper(self.method, self.config, self.accelerator.device, self.accelerator),
+            stepper=Stepper(self.method, sized, self.accelerator.device, self.accelerator),
             accelerator=self.accelerator,
             hosts=self.hosts,
             folder=self.folder,
@@ -137,6 +166,7 @@ class Training:
     def _state(self, run: Run) -> Checkpoint:
         tensors, values = run.stepper.state()
         values |= {"encoder": self.task.encoder.description(), "last_step": run.last_step}
+        values["exported"] = self.method.exported
         for hook in self._hooks:
             state = hook.state()
             tensors |= state.tensors
@@ -156,10 +186,12 @@ class Training:
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
         if run.is_main:
             launch = {"loader": loader, "device": hardware, "ranks": ranks(), "precision": self.precision}
-            self.folder.begin(run.step, {"steps": self.method.setup.steps, **launch})
+            self.folder.begin(run.step, {"steps": self.method.setup.steps, "chunks": self._chunks, **launch})
         run.say(f"{self.task.describe()}\nLoader: {loader}")
         run.say(
             f"{type(self.method).__name__} on {ranks()} × {hardware}, "
             f"{self.precision}, global batch {self.config.batch_size}"
         )
         run.say(self.method.describe())
+        if run.stepper.capture_obstacle:
+            run.say(f"The steps run without a CUDA graph, as {run.stepper.capture_obstacle}.")

@@ -10,6 +10,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from ..common.collectives import all_sum_, gather, ranks
+from ..common.memory import GIB, peak_memory
 from ..common.settings import Settings
 from ..methods import Method, Output
 from ..methods.ops import full_precision, unit
@@ -25,10 +26,16 @@ MOST_CLASSES = 25_000
 
 
 class Monitoring(Settings):
-    every: PositiveInt | None = None  # steps between log lines; default: a hundredth of the run, from 1 to 50
-    evaluations: NonNegativeInt = 4  # spread over the run, where there are labels; the last is at its end
-    samples: PositiveInt = 10_000  # at most, from each set, in an evaluation; ten times as many in the last
+    every: PositiveInt | None = None
+    """Steps between log lines. Null means a hundredth of the run, from 1 to 50."""
+    evaluations: NonNegativeInt = 4
+    """How often the run is scored, where there are labels. The last time is at its end."""
+    samples: PositiveInt = 10_000
+    """The most samples of each set that a scoring uses. The last one uses ten times as many."""
     probe: bool = True
+    """Where there are labels, train a linear classifier beside the method, and log its accuracy."""
+    profile: bool = False
+    """Write a profiler trace of three early steps to trace.json."""
 
 
 def are_classes(folders: int, samples: int) -> bool:
@@ -62,7 +69,8 @@ def _perplexity(weights: Tensor) -> Tensor:
 
 class Alarms:
     def __init__(self, method: Method) -> None:
-        self._remedy, self._streaks = method.remedy, Counter[str]()
+        self._remedy = method.remedy
+        self._streaks = Counter[str]()
         self._grace = min(max(method.setup.steps // 10, GRACE_STEPS[0]), GRACE_STEPS[1])
         self._lowest_rank = min(LOWEST_RANK, method.setup.batch_size / 8)
 
@@ -111,7 +119,8 @@ class OnlineProbe(nn.Module):
     def accuracy(self) -> Tensor:
         """In percent, since the last call."""
         assert self._tally is not None
-        (right, seen), self._tally = self._tally, None
+        right, seen = self._tally
+        self._tally = None
         return 100 * right / seen.clamp_min(1)
 
 
@@ -124,7 +133,13 @@ class Monitors:
         self.probe = OnlineProbe(labels, method.backbone.width).to(device) if labelled and labels is not None else None
         self._features: Tensor | None = None
         self._latest: Tensor | None = None
+        self._device = device
+        # Neither hook runs in a replayed CUDA graph, which refreshes the tensor that they last kept.
+        method.register_forward_pre_hook(self._forget)
         method.backbone.register_forward_hook(self._tap)
+
+    def _forget(self, *_: object) -> None:
+        self._features = None
 
     def _tap(self, backbone: nn.Module, _: Any, features: Tensor) -> None:
         if self._features is None and backbone.training and torch.is_grad_enabled():
@@ -132,9 +147,9 @@ class Monitors:
 
     def observe(self, batch: Any) -> None:
         """After each step. The backbone's first rows are the batch's first view."""
-        features, self._features = self._features, None
-        if features is not None:
-            self._latest = features[: len(batch)].flatten(2).mean(2) if features.ndim > 2 else features[: len(batch)]
+        if self._features is not None:
+            features = self._features[: len(batch)]
+            self._latest = features.flatten(2).mean(2) if features.ndim > 2 else features
             if self.probe is not None:  # every rank holds the same probe
                 self.probe(gather(batch.ids), gather(self._latest))
 
@@ -155,6 +170,6 @@ class Monitors:
             values["online_probe"] = self.probe.accuracy()
         numbers = {name: value.item() for name, value in values.items()}
         alarm = None if output.settling else self._alarms.check(step, numbers, output.chance)
-        return {name: value if math.isfinite(value) else None for name, value in numbers.items()} | (
-            {"alarm": alarm} if alarm else {}
-        )
+        readings: dict[str, Any] = {name: value if math.isfinite(value) else None for name, value in numbers.items()}
+        readings["peak_memory_gib"] = peak_memory(self._device) / GIB
+        return readings | ({"alarm": alarm} if alarm else {})

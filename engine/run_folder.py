@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
 BEST_FILE = "best.safetensors"
+TRACE_FILE = "trace.json"
 BAD_FILES = "bad-files.txt"
 OUTPUTS = (BAD_FILES, "clusters.csv", "pictures.png")  # written after the last step
 LOCK_WAIT_SECONDS = 5  # for the processes of a killed launch to save and go

@@ -38,6 +38,7 @@ class RunRecord(BaseModel):
     precision: str
     request: Request | None = None
     network: str | None = None  # a digest of the user's own module
+    chunks: int | None = None
     finished: bool = True  # false while the scores or outputs are to come, though the weights may be there
     seconds: dict[str, float] = {}
     starting_scores: dict[str, float] = {}

@@ -10,13 +10,17 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from ..common.collectives import all_sum_, ranks
+from ..common.devices import can_compile
 from ..common.errors import UserError
 from ..methods import Method, Output
+from ..methods.ops.scaling import TensorScaler
 from ..models.backbone import Backbone
-from ..models.norms import batch_norms, synchronise_batch_norms
+from ..models.norms import running_statistics, synchronise_batch_norms
 from ..models.surgery import replace_layers
+from ..pipelines.batch import Batch
 from .config import Config
-from .optimisers import build_optimiser, learning_rate, weight_decay
+from .cuda_graph import CapturedStep, capture_obstacle
+from .optimisers import Schedule, build_optimiser
 from .training_backbone import TrainingBackbone
 
 LONGEST_HEAD_WARMUP = 1000
@@ -26,20 +30,46 @@ class StatisticsGuard:
     """Undoes what a non-finite step did to the batch-norm statistics, and keeps them equal on all ranks."""
 
     def __init__(self, method: Method) -> None:
-        self._layers, self._averaged = batch_norms(method), ranks() > 1 and not method.shares_batch_norm
-        self.accept()
-
-    def _buffers(self) -> list[Any]:
-        return [buffer for layer in self._layers for buffer in (layer.running_mean, layer.running_var)]
+        self._buffers = running_statistics(method)
+        self._averaged = ranks() > 1 and not method.shares_batch_norm
+        self._good = torch.cat(self._buffers) if self._buffers else torch.empty(0)
+        self._good_parts = self._good.split([len(buffer) for buffer in self._buffers]) if self._buffers else ()
 
     def accept(self) -> None:
-        self._good = torch.cat(self._buffers()) if self._layers else torch.empty(0)
+        if self._buffers:
+            torch.cat(self._buffers, out=self._good)
 
     def settle(self, skipped: Tensor) -> None:
-        if buffers := self._buffers():
-            current = all_sum_(torch.cat(buffers)) / ranks() if self._averaged else torch.cat(buffers)
-            self._good = torch.where((skipped == 0) & current.isfinite().all(), current, self._good)
-            torch._foreach_copy_(buffers, self._good.split([len(buffer) for buffer in buffers]))
+        if self._buffers:
+            current = torch.cat(self._buffers)
+            if self._averaged:
+                current = all_sum_(current) / ranks()
+            torch.where((skipped == 0) & current.isfinite().all(), current, self._good, out=self._good)
+            torch._foreach_copy_(self._buffers, self._good_parts)
+
+
+def place_method(method: Method, config: Config, device: torch.device) -> None:
+    """Move it to the device, in the run's type and memory layout."""
+    method.to(device, torch.float64 if config.precision == "fp64" else None).train()
+    for layer in method.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.to(memory_format=torch.channels_last)
+
+
+def _prepare_method(method: Method, config: Config, device: torch.device) -> None:
+    if config.compile and not can_compile(device):
+        raise UserError(
+            "--compile needs a C compiler, and on a GPU Triton too. `viewmill doctor` says what is missing."
+        )
+    compiled = device.type == "cuda" and can_compile(device) if config.compile is None else config.compile
+    if ranks() > 1 and method.shares_batch_norm:
+        synchronise_batch_norms(method)
+    chunks = config.chunks or 1
+    frozen_norms = method.backbone.pretrained and config.continuing.keep_statistics
+    if compiled or frozen_norms or chunks > 1:
+        wrap = partial(TrainingBackbone, chunks=chunks, compiled=compiled, frozen_norms=frozen_norms)
+        replace_layers(method, Backbone, wrap)
+    place_method(method, config, device)
 
 
 class Stepper:
@@ -48,76 +78,91 @@ class Stepper:
     def __init__(
         self, method: Method, config: Config, device: torch.device, accelerator: Accelerator | None = None
     ) -> None:
-        if ranks() > 1 and method.shares_batch_norm:
-            synchronise_batch_norms(method)
-        method.to(device, torch.float64 if config.precision == "fp64" else None).train()
-        compiled = device.type == "cuda" and config.chunks == 1 if config.compile is None else config.compile
-        self._graphed = config.cuda_graphs and device.type == "cuda"
-        if self._graphed and (not compiled or config.chunks > 1):
-            raise UserError("cuda_graphs needs a compiled backbone for images, without gradient caching.")
-        for layer in method.modules():
-            if isinstance(layer, nn.Conv2d):
-                layer.to(memory_format=torch.channels_last)
-        frozen = method.backbone.pretrained and config.continuing.keep_statistics
-        if compiled or frozen or config.chunks > 1:
-            wrap = partial(TrainingBackbone, chunks=config.chunks, compiled=compiled, frozen_norms=frozen)
-            replace_layers(method, Backbone, wrap)
-            method.train()
-        self.method, self._settings, self._accelerator = method, config.optimiser, accelerator
-        self._continuing = continuing = config.continuing if method.backbone.pretrained else None
-        self.optimiser = build_optimiser(method, config.optimiser, continuing.backbone_share if continuing else 1.0)
-        self._head_steps = 0
-        if continuing:
-            usual = min(math.ceil(method.setup.steps / 5), LONGEST_HEAD_WARMUP)
-            self._head_steps = usual if continuing.head_steps is None else continuing.head_steps
+        _prepare_method(method, config, device)
+        self.method = method
+        self._settings = config.optimiser
+        self._accelerator = accelerator
         self._model = accelerator.prepare_model(method) if accelerator else method
         self._scaler = accelerator.scaler if accelerator else None
+
+        self.capture_obstacle = capture_obstacle(method, config, device) if config.cuda_graphs else None
+        self._captured = CapturedStep(device) if config.cuda_graphs and not self.capture_obstacle else None
+        self._continuing = config.continuing if method.backbone.pretrained else None
+        backbone_share = self._continuing.backbone_share if self._continuing else 1.0
+        capturable = self._captured is not None and device.type == "cuda"
+        self.optimiser = build_optimiser(method, config.optimiser, backbone_share, capturable)
+        self._schedule = Schedule(self.optimiser, config.optimiser, method.setup)
         self._parameters = [parameter for group in self.optimiser.param_groups for parameter in group["params"]]
+        self._clipper = TensorScaler()
         self._guard = StatisticsGuard(method)
         self.skipped = torch.zeros((), device=device)  # steps that had a non-finite gradient
-        self.rate = 0.0
 
-    def __call__(self, batch: Any, step: int) -> Output:
-        self.rate = learning_rate(self._settings, self.method.setup, step)
-        decay = weight_decay(self._settings, self.method.setup, step)
-        for group in self.optimiser.param_groups:
-            group.update(lr=self.rate * group["share"], weight_decay=decay * group["adapt"])
-        self.optimiser.zero_grad()
-        if self._graphed:  # the graphs may now overwrite the last step's outputs
-            torch.compiler.cudagraph_mark_step_begin()
+    @property
+    def rate(self) -> float:
+        return self._schedule.rate
+
+    @property
+    def _head_steps(self) -> int:
+        """The first steps, in which a pretrained backbone stays as it is."""
+        if self._continuing is None:
+            return 0
+        usual = min(math.ceil(self.method.setup.steps / 5), LONGEST_HEAD_WARMUP)
+        return usual if self._continuing.head_steps is None else self._continuing.head_steps
+
+    def __call__(self, batch: Batch[Any], step: int) -> Output:
+        self._prepare(batch, step)
+        if self._captured is None:
+            return self._train(step, batch)
+        phase = self.method.phase(step), self._schedule.phase, step < self._head_steps
+        return self._captured(partial(self._train, step), batch, phase)
+
+    def _prepare(self, batch: Batch[Any], step: int) -> None:
+        """The host's part of a step, which a CUDA graph leaves out."""
+        self._schedule.set_step(step)
         with self._accelerator.autocast() if self._accelerator else nullcontext():
             self.method.before_step(step)
+        self.method.draw(batch)
         for parameter in self.method.restarted(step):
             for value in self.optimiser.state[parameter].values():
                 value.zero_()
+
+    def _train(self, step: int, batch: Batch[Any]) -> Output:
+        self.optimiser.zero_grad()
         output = self._model(batch)
-        (self._accelerator.backward if self._accelerator else Tensor.backward)(output.loss)
+        if self._accelerator:
+            self._accelerator.backward(output.loss)
+        else:
+            output.loss.backward()
         if step < self._head_steps:
             self.method.backbone.zero_grad()
         self.method.before_update(step)
-        self._update()
+        gradient_norm = self._update()
         self.method.after_update(step)
-        return output
+        return output.detached(gradient_norm=gradient_norm)
 
-    def _update(self) -> None:
+    def _update(self) -> Tensor:
+        """Returns the norm of the gradient, before any clipping."""
         if self._scaler:
             self._scaler.unscale_(self.optimiser)
-        # Gradients are equal on all ranks by now, and so is this verdict.
-        norm = nn.utils.get_total_norm(
-            [each.grad for each in self._parameters if each.grad is not None],
-            foreach=self.skipped.device.type != "meta",
-        )
+        # Gradients are equal on all ranks by now, and so is the verdict on them.
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        norms = torch.stack(torch._foreach_norm(gradients)) if gradients else self.skipped.new_zeros(1)
+        norm = torch.linalg.vector_norm(norms)
         skip = (~norm.isfinite()).float()
         if self._settings.clip_norm:
             nn.utils.clip_grads_with_norm_(self._parameters, self._settings.clip_norm, norm)
+        if self._settings.clip_each_norm and gradients:
+            self._clipper.scale_(gradients, (self._settings.clip_each_norm / (norms + 1e-6)).clamp_(max=1))
         if self._continuing and self._continuing.clip_norm:
             nn.utils.clip_grad_norm_(self.method.backbone.parameters(), self._continuing.clip_norm)
+        self._schedule.shrink_weights(skip)
         self.optimiser.found_inf = skip  # type: ignore[attr-defined]
         self.optimiser.step()
         if self._scaler:
             self._scaler.update()
         self._guard.settle(skip)
         self.skipped += skip
+        return norm
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Tensors, and values for JSON."""

@@ -9,20 +9,23 @@ from ..models.heads import mlp
 from ..pipelines.batch import Batch
 from .base import Method, MethodConfig, Output, Setup
 from .ops import full_precision, gather
+from .ops.correlation import squared_products
 
 
 @full_precision
 def barlow_twins_loss(first: Tensor, second: Tensor, redundancy_weight: float) -> Tensor:
     first, second = (F.batch_norm(gather(view), None, None, training=True) for view in (first, second))
-    correlation = first.T @ second / len(first)
-    redundancy = correlation.square().sum() - correlation.diagonal().square().sum()
-    return (correlation.diagonal() - 1).square().sum() + redundancy_weight * redundancy
+    diagonal = (first * second).mean(0)  # of the cross-correlation
+    redundancy = squared_products(first, second) / len(first) ** 2 - diagonal.square().sum()
+    return (diagonal - 1).square().sum() + redundancy_weight * redundancy
 
 
 class BarlowTwins(Method):
     class Config(MethodConfig):
         widths: tuple[PositiveInt, ...] = (8192, 8192, 8192)
         redundancy_weight: NonNegativeFloat = 0.005  # λ
+
+    capturable = True
 
     def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
         super().__init__(config, backbone, setup)

@@ -1,8 +1,8 @@
 """What a method is: a module that turns a batch of views into a loss, with its state in buffers."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +11,18 @@ from ..common.collectives import gather
 from ..common.errors import UserError
 from ..common.settings import Settings
 from ..models.backbone import Backbone
+from ..models.encoders.base import Encoder
+from ..pipelines.batch import Batch
 from .ops.precision import widened
 
+KindOfEncoder = TypeVar("KindOfEncoder", bound=Encoder)
 # A longer queue would often hold an image's own earlier key among its negatives.
 LONGEST_QUEUE_SHARE = 0.25
 
 
 class MethodConfig(Settings):
     name: str = ""
+    """The method: the name of its file in `methods/`."""
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,9 @@ class Setup:
     steps: int
     views: tuple[int, ...] = (2,)  # the number of views in each of the batch's stacks
     # One pass over this rank's share of the data: in training views, or with False in the evaluation view.
-    sweep: Callable[[int, bool], Iterator[Any]] | None = None
+    sweep: Callable[[int, bool], Iterator[Batch]] | None = None
     labels: Tensor | None = None  # by sample id, −1 where unknown; only semi-supervised methods read them
-    data: Any = None  # what is particular to the kind of data, such as an image's normalisation
+    encoder: Encoder | None = None  # the backbone with its preprocessing or vocabulary
 
     @property
     def steps_per_epoch(self) -> int:
@@ -40,6 +44,10 @@ class Setup:
 
     def queue_length(self, wanted: int) -> int:
         return max(min(wanted, int(LONGEST_QUEUE_SHARE * self.samples)), 1)
+
+    def encoder_as(self, kind: type[KindOfEncoder]) -> KindOfEncoder:
+        assert isinstance(self.encoder, kind)
+        return self.encoder
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,15 @@ class Output:
     settling: bool = False  # such as while a queue fills, when signs of collapse mean nothing
     metrics: dict[str, Tensor] = field(default_factory=dict)
 
+    def detached(self, **more_metrics: Tensor) -> "Output":
+        return replace(
+            self,
+            loss=self.loss.detach(),
+            embeddings=None if self.embeddings is None else self.embeddings.detach(),
+            scores=None if self.scores is None else self.scores.detach(),
+            metrics={name: value.detach() for name, value in self.metrics.items()} | more_metrics,
+        )
+
 
 class Method(nn.Module):
     Config: ClassVar[type[MethodConfig]] = MethodConfig
@@ -58,12 +75,19 @@ class Method(nn.Module):
     view_count: ClassVar[int | None] = 2  # None: any number from two up
     shares_batch_norm = True  # statistics span all ranks
     remedy: ClassVar[str] = "lower optimiser.lr, or check the views with `viewmill views`"  # for collapse
+    # Whether a step can be replayed as a CUDA graph: all that differs between steps of one `phase` is in buffers.
+    capturable: ClassVar[bool] = False
+    exported = "backbone"  # the attribute that holds the network to score and save
+    sweep_device: torch.device | None = None  # set to the host where `sweep_bytes` do not fit the GPU
 
     def __init__(self, config: Any, backbone: Backbone, setup: Setup) -> None:
         super().__init__()
-        self.config, self.backbone, self.setup = config, backbone, setup
+        self.config = config
+        self.backbone = backbone
+        self.setup = setup
         given = sum(setup.views)
-        if given < 2 if self.view_count is None else given != self.view_count:
+        takes_them = given >= 2 if self.view_count is None else given == self.view_count
+        if not takes_them:
             wanted = self.view_count or "at least 2"
             raise UserError(f"{type(self).__name__} takes {wanted} view(s) of each sample; the recipe gives {given}.")
 
@@ -74,14 +98,25 @@ class Method(nn.Module):
         """A line for the start of the run, such as the real number of negatives."""
         return ""
 
+    def register_scalar(self, name: str, value: float) -> None:
+        """A number on the device, such as a momentum, for `before_step` to `fill_`. Checkpoints leave it out."""
+        self.register_buffer(name, torch.tensor(value, dtype=torch.float64), persistent=False)
+
     def before_step(self, step: int) -> None:
-        """Before the forward pass. The place for work on the whole data set."""
+        """Before the forward pass, and outside any CUDA graph. The place for schedules and work on the whole set."""
+
+    def draw(self, batch: Batch) -> None:
+        """Likewise: the place to copy numbers from `batch.shared_generator()` into buffers."""
+
+    def phase(self, step: int) -> Hashable:
+        """A value that changes whenever the step's operations or shapes do, such as when a part stops being frozen."""
+        return None
 
     def before_update(self, step: int) -> None:
         """Between backward and the optimiser, which skips any parameter whose gradient is set to None."""
 
     def after_update(self, step: int) -> None:
-        """After the optimiser. The place to move a momentum copy."""
+        """After the optimiser. The place to move an EMA copy."""
 
     def optimiser_settings(self) -> dict[nn.Module, dict[str, float]]:
         """For parts that differ from the recipe's optimiser: their `share` of the rate, or their `momentum`."""
@@ -95,23 +130,29 @@ class Method(nn.Module):
         """Each sample's cluster, or −1. Asked at logging time, and on every rank at the end, when it may take long."""
         return None
 
-    def pictures(self, batch: Any) -> list[Tensor]:
+    def pictures(self, batch: Batch) -> list[Tensor]:
         """Columns of normalised images that show what the method makes of a batch."""
         return []
 
+    def sweep_bytes(self) -> int:
+        """The memory that work on the whole data set takes at its peak."""
+        return 0
+
     @torch.no_grad()
-    def encode_all(self, encode: Callable[[Any], Tensor], step: int, augmented: bool) -> Tensor:
-        """`encode` over the whole data set: a row for each sample id, on every rank.
+    def encode_all(self, encode: Callable[[Batch], Tensor], step: int, augmented: bool) -> Tensor:
+        """`encode` over the whole data set: a row for each sample id, on every rank, on `sweep_device` if it is set.
 
         Training views pass through the network as in training; plain ones, in evaluation mode.
         """
         assert self.setup.sweep is not None
-        was_training, rows = self.training, None
+        was_training = self.training
         self.train(augmented)
+        rows = None
         for batch in self.setup.sweep(step, augmented):
-            values = gather(widened(encode(batch)))
-            rows = values.new_zeros(self.setup.samples, *values.shape[1:]) if rows is None else rows
-            rows[gather(batch.ids)] = values.nan_to_num(0, 0, 0)
+            values = gather(widened(encode(batch))).nan_to_num(0, 0, 0)
+            if rows is None:
+                rows = values.new_zeros(self.setup.samples, *values.shape[1:], device=self.sweep_device)
+            rows[gather(batch.ids).to(rows.device)] = values.to(rows.device)
         self.train(was_training)
         assert rows is not None
         return rows

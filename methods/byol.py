@@ -25,7 +25,9 @@ class BYOL(Method):
         width: PositiveInt = 256
         predictor: bool = True  # without it, the features collapse
 
+    capturable = True
     remedy = "keep method.predictor on, raise method.momentum, or lower optimiser.lr"
+    momentum: Tensor
 
     def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
         super().__init__(config, backbone, setup)
@@ -34,10 +36,14 @@ class BYOL(Method):
             mlp(config.width, config.hidden, config.width, bias=True) if config.predictor else nn.Identity()
         )
         self.target = momentum_copy(self.online)
+        self.register_scalar("momentum", config.momentum)
 
     @property
     def online(self) -> nn.Module:
         return nn.Sequential(self.backbone, self.projector)
+
+    def before_step(self, step: int) -> None:
+        self.momentum.fill_(annealed_momentum(self.config.momentum, step / self.setup.steps))
 
     def forward(self, batch: Batch) -> Output:
         # A pass for each view: sharing one would change the batch-norm statistics.
@@ -47,4 +53,4 @@ class BYOL(Method):
         return Output(byol_loss([self.predictor(each) for each in projections], targets), projections[0])
 
     def after_update(self, step: int) -> None:
-        momentum_update(self.target, self.online, annealed_momentum(self.config.momentum, step / self.setup.steps))
+        momentum_update(self.target, self.online, self.momentum)

@@ -6,6 +6,7 @@ from pydantic import PositiveFloat
 from ..common.collectives import all_sum_, ranks
 from ..common.errors import UserError
 from ..models.backbone import Backbone
+from ..models.encoders.text import TextEncoder
 from ..models.heads import mlp
 from ..pipelines.batch import Batch
 from ..pipelines.text.vocabulary import Sentences
@@ -27,7 +28,7 @@ class CLEAR(Method):
         if setup.views != (2, 1):
             raise UserError("CLEAR takes two views of a sentence and a masked copy. Set views.masked, such as to 0.15.")
         self.head = mlp(backbone.width, backbone.width, backbone.width, norm=False, bias=True, last_bias=True)
-        self.token_head, self.token_bias = setup.data.token_head()
+        self.token_head, self.token_bias = setup.encoder_as(TextEncoder).token_head()
 
     def forward(self, batch: Batch[Sentences]) -> Output:
         edited, masked = batch.stacks
@@ -36,7 +37,7 @@ class CLEAR(Method):
 
         # Logits are made only where a token is asked for, against the encoder's own table of tokens.
         states = self.token_head(self.backbone(masked, spatial=True))
-        logits = F.linear(states, self.setup.data.token_table, self.token_bias)
+        logits = F.linear(states, self.setup.encoder_as(TextEncoder).token_table, self.token_bias)
         asked = all_sum_(masked.asked.new_full((), len(masked.asked))).clamp_min(1)
         guessing = F.cross_entropy(logits, masked.answers, reduction="sum") * ranks() / asked
         loss = contrast + self.config.masked_weight * guessing

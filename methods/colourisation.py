@@ -32,6 +32,7 @@ class Colourisation(Method):
         hidden: PositiveInt = 512
         stages: PositiveInt = 3  # of the decoder
 
+    capturable = True
     view_count = 1
     bins: Tensor
     counts: Tensor

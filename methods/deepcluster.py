@@ -20,6 +20,7 @@ class DeepCluster(Method):
         components: PositiveInt = 256  # kept by the whitening
         iterations: PositiveInt = 20
 
+    capturable = True
     view_count = 1
     balance: Tensor
 
@@ -32,17 +33,20 @@ class DeepCluster(Method):
     def before_step(self, step: int) -> None:
         if step % self.setup.steps_per_epoch:
             return
-        config, generator = self.config, step_generator(step)
+        config = self.config
+        generator = step_generator(step)
         features = self.encode_all(lambda batch: self.backbone(batch.stacks[0]), step, augmented=False)
-        self.labels.replace(
-            [kmeans(whiten(features, config.components), config.clusters, config.iterations, generator).labels]
-        )
+        whitened = whiten(features, config.components)
+        self.labels.replace([kmeans(whitened, config.clusters, config.iterations, generator).labels])
         # Weighting the loss equals, in expectation, drawing the same number of images from each cluster.
         sizes = self.labels.table[:, 0].bincount(minlength=config.clusters).double()
         self.balance.copy_(len(features) / (sizes.count_nonzero() * sizes.clamp_min(1)))
         with torch.no_grad():  # cluster ids mean nothing across epochs
             self.classifier.weight.copy_(0.01 * torch.randn(self.classifier.weight.shape, generator=generator))
             self.classifier.bias.zero_()
+
+    def sweep_bytes(self) -> int:
+        return 4 * self.setup.samples * (self.backbone.width + self.config.components)
 
     def restarted(self, step: int) -> Iterable[nn.Parameter]:
         return () if step % self.setup.steps_per_epoch else self.classifier.parameters()
@@ -51,7 +55,8 @@ class DeepCluster(Method):
         return {self.classifier: {"momentum": 1e-12}}  # none; fused SGD refuses a buffer together with exactly 0
 
     def forward(self, batch: Batch) -> Output:
-        logits, labels = self.classifier(self.backbone(batch.stacks[0])), self.labels.table[batch.ids, 0]
+        logits = self.classifier(self.backbone(batch.stacks[0]))
+        labels = self.labels.table[batch.ids, 0]
         loss = (self.balance[labels] * F.cross_entropy(logits, labels, reduction="none")).mean()
         return Output(loss, metrics=self.labels.metrics)
 

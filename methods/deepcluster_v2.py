@@ -12,6 +12,7 @@ from ..models.heads import mlp
 from ..pipelines.batch import Batch
 from .base import Method, MethodConfig, Output, Setup
 from .ops import gather, kmeans, log_partition, unit
+from .ops.kmeans import Clusters
 from .parts.labelling import PseudoLabels, step_generator
 
 BANKS = 2  # one for each global view
@@ -26,6 +27,7 @@ class DeepClusterV2(Method):
         hidden: PositiveInt = 2048
         width: PositiveInt = 128
 
+    capturable = True
     view_count = None
     banks: Tensor
     prototypes: Tensor
@@ -46,11 +48,17 @@ class DeepClusterV2(Method):
         if step == 0:  # the steps keep the banks fresh from here on, and no row is ever empty
             self.banks.copy_(self.encode_all(lambda batch: self.embed(batch)[:, :BANKS], step, augmented=True))
         if step % self.setup.steps_per_epoch == 0:
-            config, generator = self.config, step_generator(step)
-            banks = [self.banks[:, head % BANKS].contiguous() for head in range(config.heads)]
-            found = [kmeans(bank, config.clusters, config.iterations, generator, spherical=True) for bank in banks]
+            generator = step_generator(step)
+            found = [self._cluster(head, generator) for head in range(self.config.heads)]
             self.labels.replace([each.labels for each in found])
             self.prototypes.copy_(from_first_rank(torch.stack([each.centres for each in found])))
+
+    def _cluster(self, head: int, generator: torch.Generator) -> Clusters:
+        bank = self.banks[:, head % BANKS].contiguous()
+        return kmeans(bank, self.config.clusters, self.config.iterations, generator, spherical=True)
+
+    def sweep_bytes(self) -> int:
+        return self.banks.nbytes
 
     def forward(self, batch: Batch) -> Output:
         embeddings = self.embed(batch)
@@ -59,7 +67,8 @@ class DeepClusterV2(Method):
             log_partition(anchors.flatten(0, 1), prototypes).mean() - (anchors * prototypes[labels, None]).sum(2).mean()
             for prototypes, labels in zip(self.prototypes, self.labels.table[batch.ids].T, strict=True)
         ]
-        ids, latest = gather(batch.ids), gather(embeddings[:, :BANKS].detach())
+        ids = gather(batch.ids)
+        latest = gather(embeddings[:, :BANKS].detach())
         self.banks.index_copy_(0, ids, torch.where(latest.isfinite().all(), latest, self.banks[ids]))
         return Output(
             torch.stack(losses).mean(), embeddings[:, 0], math.log(self.config.clusters), metrics=self.labels.metrics

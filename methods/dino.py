@@ -6,6 +6,7 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from ..common.schedules import linear
 from ..common.settings import Share
 from ..models.backbone import Backbone, momentum_copy
 from ..pipelines.batch import Batch
@@ -43,21 +44,32 @@ class DINO(Method):
         centre_momentum: Share = 0.9
         frozen_epochs: NonNegativeFloat = 1  # for which the prototypes stay as they are
 
+    capturable = True
     view_count = None
     remedy = "lower method.teacher_temperature, raise method.momentum, or lower optimiser.lr"
     centre: Tensor
+    teacher_temperature: Tensor
+    momentum: Tensor
 
     def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
         super().__init__(config, backbone, setup)
         self.head = Head(backbone.width, config)
         self.teacher = momentum_copy(nn.Sequential(backbone, self.head))
         self.register_buffer("centre", torch.zeros(config.prototypes))
-        self.teacher_temperature = config.teacher_temperature[0]
+        self.register_scalar("teacher_temperature", config.teacher_temperature[0])
+        self.register_scalar("momentum", config.momentum)
 
     def before_step(self, step: int) -> None:
         first, last = self.config.teacher_temperature
         warmed = min(step / max(self.config.warmup_epochs * self.setup.steps_per_epoch, 1), 1)
-        self.teacher_temperature = first + (last - first) * warmed
+        self.teacher_temperature.fill_(linear(first, last, warmed))
+        self.momentum.fill_(annealed_momentum(self.config.momentum, step / self.setup.steps))
+
+    def phase(self, step: int) -> bool:
+        return self._is_frozen(step)
+
+    def _is_frozen(self, step: int) -> bool:
+        return step < self.config.frozen_epochs * self.setup.steps_per_epoch
 
     def forward(self, batch: Batch) -> Output:
         student = self.head(torch.cat([self.backbone(stack) for stack in batch.stacks])).unflatten(0, (-1, len(batch)))
@@ -75,9 +87,8 @@ class DINO(Method):
         return swapped_loss(student, targets, self.config.temperature)
 
     def before_update(self, step: int) -> None:
-        if step < self.config.frozen_epochs * self.setup.steps_per_epoch:
+        if self._is_frozen(step):
             self.head.prototypes.grad = None
 
     def after_update(self, step: int) -> None:
-        momentum = annealed_momentum(self.config.momentum, step / self.setup.steps)
-        momentum_update(self.teacher, nn.Sequential(self.backbone, self.head), momentum)
+        momentum_update(self.teacher, nn.Sequential(self.backbone, self.head), self.momentum)

@@ -10,7 +10,7 @@ from ..models.backbone import Backbone
 from ..pipelines.batch import Batch
 from .base import Method, MethodConfig, Output, Setup
 from .ops import batch_infonce
-from .parts.shuffled_norm import encode_shuffled, group_batch_norms
+from .parts.shuffled_norm import Shuffle, group_batch_norms
 
 
 class EndToEnd(Method):
@@ -19,17 +19,23 @@ class EndToEnd(Method):
         width: PositiveInt = 128
         norm_groups: PositiveInt = 8
 
+    capturable = True
     shares_batch_norm = False
 
     def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
         super().__init__(config, backbone, setup)
         self.head = nn.Linear(backbone.width, config.width)
         group_batch_norms(self, config.norm_groups, setup.batch_size)
+        self.shuffle = Shuffle(setup.batch_size)
         self.key_encoder = copy.deepcopy(nn.Sequential(backbone, self.head))
+
+    def draw(self, batch: Batch) -> None:
+        self.shuffle.draw(batch)
 
     def forward(self, batch: Batch) -> Output:
         first, second = batch.views
-        queries, keys = self.head(self.backbone(first)), encode_shuffled(self.key_encoder, second, batch)
+        queries = self.head(self.backbone(first))
+        keys = self.shuffle(self.key_encoder, second)
         return Output(batch_infonce(queries, keys, self.config.temperature), queries, math.log(self.setup.batch_size))
 
     def describe(self) -> str:

@@ -12,6 +12,7 @@ from ..common.collectives import own_rows
 from ..common.devices import to_device
 from ..common.settings import Share
 from ..models.backbone import Backbone
+from ..models.encoders.images import ImageEncoder
 from ..pipelines.batch import Batch
 from .base import Method, MethodConfig, Output, Setup
 from .ops.precision import widened
@@ -35,7 +36,8 @@ class Inpainting(Method):
 
     def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
         super().__init__(config, backbone, setup)
-        channels, cells = setup.data.format.channels, CONTEXT_SIDE**2
+        channels = setup.encoder_as(ImageEncoder).preprocessing.format.channels
+        cells = CONTEXT_SIDE**2
         # Fully connected, so that every part of the context can reach every part of the hole.
         self.context = nn.Sequential(
             *(

@@ -20,7 +20,9 @@ class LewelB(Method):
         hidden: PositiveInt = 4096
         averaged_norm: bool = False  # EMAN: the target normalises by averaged statistics, and ranks share none
 
+    capturable = True
     remedy = "raise method.momentum, or lower optimiser.lr"
+    momentum: Tensor
 
     def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
         super().__init__(config, backbone, setup)
@@ -28,6 +30,7 @@ class LewelB(Method):
         self.head = AlignedHead(config, backbone.width, lambda: self._mlp(backbone.width))
         self.whole_predictor, self.aligned_predictor = self._mlp(config.width), self._mlp(config.width)
         self.target = momentum_copy(self.online)
+        self.register_scalar("momentum", config.momentum)
 
     def _mlp(self, inputs: int) -> nn.Module:
         network = mlp(inputs, self.config.hidden, self.config.width)
@@ -39,6 +42,9 @@ class LewelB(Method):
     @property
     def online(self) -> AlignedEncoder:
         return AlignedEncoder(self.backbone, self.head)
+
+    def before_step(self, step: int) -> None:
+        self.momentum.fill_(annealed_momentum(self.config.momentum, step / self.setup.steps))
 
     def forward(self, batch: Batch) -> Output:
         projections = [self.online(view) for view in batch.views]
@@ -53,8 +59,7 @@ class LewelB(Method):
         return byol_loss(predictions, [each[:, 1:] for each in targets]).lerp(whole, self.config.global_weight)
 
     def after_update(self, step: int) -> None:
-        momentum = annealed_momentum(self.config.momentum, step / self.setup.steps)
-        momentum_update(self.target, self.online, momentum, buffers=self.config.averaged_norm)
+        momentum_update(self.target, self.online, self.momentum, buffers=self.config.averaged_norm)
 
     def pictures(self, batch: Batch) -> list[Tensor]:
         return self.online.pictures(batch.views[0])

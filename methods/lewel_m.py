@@ -7,14 +7,14 @@ from torch import Tensor
 from ..common.collectives import own_rows
 from ..common.devices import to_device
 from ..common.settings import Share
-from ..models.backbone import Backbone, momentum_copy
+from ..models.backbone import Backbone
 from ..models.heads import mlp
 from ..pipelines.batch import Batch
 from .base import Method, Output, Setup
 from .moco import MoCo, describe_negatives
 from .ops import Queue, momentum_update, queue_infonce, unit
 from .parts.alignment import AlignedEncoder, AlignedHead, AlignmentConfig
-from .parts.shuffled_norm import encode_shuffled, group_batch_norms
+from .parts.shuffled_norm import Shuffle, group_batch_norms, key_encoder_for
 
 
 class LewelM(Method):
@@ -25,34 +25,48 @@ class LewelM(Method):
         queue: PositiveInt = 65536
         norm_groups: PositiveInt = 8
 
+    capturable = True
     shares_batch_norm = False
     remedy = MoCo.remedy
+    queued_slots: Tensor  # of each image's aligned keys, the one that goes into the queue
 
     def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
         super().__init__(config, backbone, setup)
         widths = backbone.width, backbone.width, config.width
         self.head = AlignedHead(config, backbone.width, lambda: mlp(*widths, norm=False, bias=True, last_bias=True))
         group_batch_norms(self, config.norm_groups, setup.batch_size)
-        self.key_encoder = momentum_copy(self.query_encoder)
-        self.whole_queue, self.aligned_queue = (Queue(setup.queue_length(config.queue), config.width) for _ in range(2))
+        self.shuffle = Shuffle(setup.batch_size)
+        self.key_encoder = key_encoder_for(self.query_encoder)
+        self.whole_queue = Queue(setup.queue_length(config.queue), config.width)
+        self.aligned_queue = Queue(setup.queue_length(config.queue), config.width)
+        self.register_buffer("queued_slots", own_rows(torch.ones(setup.batch_size, dtype=torch.long)), persistent=False)
 
     @property
     def query_encoder(self) -> AlignedEncoder:
         return AlignedEncoder(self.backbone, self.head)
 
+    def draw(self, batch: Batch) -> None:
+        self.shuffle.draw(batch)
+        slots = self.config.width // self.config.groups
+        drawn = torch.randint(1, 1 + slots, (self.setup.batch_size,), generator=batch.shared_generator())
+        self.queued_slots.copy_(to_device(own_rows(drawn), self.queued_slots.device))
+
+    def phase(self, step: int) -> int:
+        return self.whole_queue.filled
+
     def forward(self, batch: Batch) -> Output:
         first, second = batch.views
-        queries, temperature = self.query_encoder(first), self.config.temperature
+        queries = self.query_encoder(first)
+        temperature = self.config.temperature
         with torch.no_grad():
-            keys = unit(encode_shuffled(self.key_encoder, second, batch))
+            keys = unit(self.shuffle(self.key_encoder, second))
         whole = queue_infonce(queries[:, 0], keys[:, 0], self.whole_queue.keys, temperature)
         aligned = queue_infonce(
             queries[:, 1:].flatten(0, 1), keys[:, 1:].flatten(0, 1), self.aligned_queue.keys, temperature
         )
 
-        slots = own_rows(torch.randint(1, keys.shape[1], (self.setup.batch_size,), generator=batch.shared_generator()))
         self.whole_queue.push(keys[:, 0])
-        self.aligned_queue.push(keys.take_along_dim(to_device(slots, keys.device)[:, None, None], 1)[:, 0])
+        self.aligned_queue.push(keys.take_along_dim(self.queued_slots[:, None, None], 1)[:, 0])
         return Output(
             aligned.lerp(whole, self.config.global_weight), queries[:, 0], settling=not self.whole_queue.is_full
         )

@@ -21,8 +21,10 @@ class MemoryBank(Method):
         momentum: Share = 0.5
         width: PositiveInt = 128
 
+    capturable = True
     view_count = 1
     bank: Tensor
+    negatives: Tensor  # this step's rows of the bank
 
     def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
         super().__init__(config, backbone, setup)
@@ -30,15 +32,20 @@ class MemoryBank(Method):
         reach = math.sqrt(3 / config.width)
         self.register_buffer("bank", torch.empty(setup.samples, config.width).uniform_(-reach, reach))
         self.drawn = config.negatives if config.negatives and config.negatives < setup.samples else None
+        self.register_buffer("negatives", torch.zeros(self.drawn or 0, dtype=torch.long), persistent=False)
+
+    def draw(self, batch: Batch) -> None:
+        """One draw serves the whole batch. The expected loss is that of a draw per query, for one matrix product."""
+        if self.drawn:
+            rows = torch.randint(len(self.bank), (self.drawn,), generator=batch.shared_generator())
+            self.negatives.copy_(to_device(rows, self.negatives.device))
 
     def forward(self, batch: Batch) -> Output:
         queries = unit(self.head(self.backbone(batch.stacks[0])))
         anchors = queries / self.config.temperature
         positives = (anchors * self.bank[batch.ids]).sum(1)
         if self.drawn:
-            # One draw serves the whole batch. The expected loss is that of a draw per query, for one matrix product.
-            rows = torch.randint(len(self.bank), (self.drawn,), generator=batch.shared_generator())
-            log_sums = torch.logaddexp(positives, log_partition(anchors, self.bank[to_device(rows, queries.device)]))
+            log_sums = torch.logaddexp(positives, log_partition(anchors, self.bank[self.negatives]))
         else:
             log_sums = log_partition(anchors, self.bank)
         self._remember(gather(batch.ids), gather(queries.detach()))

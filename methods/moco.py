@@ -7,12 +7,12 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import nn
 
 from ..common.settings import Share
-from ..models.backbone import Backbone, momentum_copy
+from ..models.backbone import Backbone
 from ..models.heads import mlp
 from ..pipelines.batch import Batch
 from .base import Method, MethodConfig, Output, Setup
 from .ops import Queue, momentum_update, queue_infonce, unit
-from .parts.shuffled_norm import encode_shuffled, group_batch_norms
+from .parts.shuffled_norm import Shuffle, group_batch_norms, key_encoder_for
 
 
 class MoCo(Method):
@@ -25,6 +25,7 @@ class MoCo(Method):
         symmetric: bool = False
         norm_groups: PositiveInt = 8
 
+    capturable = True
     shares_batch_norm = False
     remedy = "raise method.momentum or method.norm_groups, or lower optimiser.lr"
 
@@ -33,22 +34,30 @@ class MoCo(Method):
         hidden = [backbone.width] * config.hidden_layer
         self.head = mlp(backbone.width, *hidden, config.width, norm=False, bias=True, last_bias=True)
         group_batch_norms(self, config.norm_groups, setup.batch_size)
-        self.key_encoder = momentum_copy(self.query_encoder)
+        self.shuffle = Shuffle(setup.batch_size)
+        self.key_encoder = key_encoder_for(self.query_encoder)
         self.queue = Queue(setup.queue_length(config.queue), config.width)
 
     @property
     def query_encoder(self) -> nn.Module:
         return nn.Sequential(self.backbone, self.head)
 
+    def draw(self, batch: Batch) -> None:
+        self.shuffle.draw(batch)
+
+    def phase(self, step: int) -> int:
+        return self.queue.filled
+
     def forward(self, batch: Batch) -> Output:
         first, second = batch.views
         pairs = [(first, second), (second, first)] if self.config.symmetric else [(first, second)]
         queries = [self.query_encoder(view) for view, _ in pairs]
         with torch.no_grad():
-            keys = [unit(encode_shuffled(self.key_encoder, view, batch)) for _, view in pairs]
+            keys = [unit(self.shuffle(self.key_encoder, view)) for _, view in pairs]
 
         loss = len(pairs) * queue_infonce(torch.cat(queries), torch.cat(keys), self.queue.keys, self.config.temperature)
-        chance, filling = len(pairs) * math.log(1 + len(self.queue.slots)), not self.queue.is_full
+        chance = len(pairs) * math.log(1 + len(self.queue.slots))
+        filling = not self.queue.is_full
         for each in keys:
             self.queue.push(each)
         return Output(loss, queries[0], chance, settling=filling)

@@ -18,6 +18,7 @@ def quarter_turns(images: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Rotation(Method):
+    capturable = True
     view_count = 1
 
     def __init__(self, config: MethodConfig, backbone: Backbone, setup: Setup) -> None:

@@ -11,6 +11,7 @@ from ..models.backbone import Backbone
 from ..pipelines.batch import Batch
 from .base import Method, MethodConfig, Output, Setup
 from .ops import balanced_labels, full_precision
+from .ops.tiled import LazyLogits
 from .parts.labelling import PseudoLabels
 
 
@@ -24,13 +25,15 @@ class SeLa(Method):
         tolerance: PositiveFloat = 0.1
         most_iterations: PositiveInt = 1000
 
+    capturable = True
     view_count = 1
 
     def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
         super().__init__(config, backbone, setup)
         self.heads = nn.Linear(backbone.width, config.heads * config.clusters)
         self.labels = PseudoLabels(setup.samples, config.clusters, config.heads)
-        span, last = setup.steps + 1.01 * setup.steps_per_epoch, max(config.relabellings - 1, 1)
+        span = setup.steps + 1.01 * setup.steps_per_epoch
+        last = max(config.relabellings - 1, 1)
         self.relabel_steps = {int(span * (number / last) ** config.spacing) for number in range(config.relabellings)}
 
     def before_step(self, step: int) -> None:
@@ -41,16 +44,18 @@ class SeLa(Method):
     @full_precision
     def relabel(self, features: Tensor) -> None:
         config = self.config
-        heads = zip(self.heads.weight.chunk(config.heads), self.heads.bias.chunk(config.heads), strict=True)
+        weights = self.heads.weight.to(features.device).chunk(config.heads)
+        biases = self.heads.bias.to(features.device).chunk(config.heads)
         found = [
-            balanced_labels(
-                F.linear(features, weight, bias), config.sharpness, config.tolerance, config.most_iterations
-            )
-            for weight, bias in heads
+            balanced_labels(LazyLogits(features, *head), config.sharpness, config.tolerance, config.most_iterations)
+            for head in zip(weights, biases, strict=True)
         ]
         self.labels.replace([each.labels for each in found])
         if rank() == 0 and not all(each.converged for each in found):
             say(f"Relabelling stopped at {config.most_iterations} iterations, so the classes are less balanced.")
+
+    def sweep_bytes(self) -> int:
+        return 4 * self.setup.samples * (self.backbone.width + self.config.clusters)
 
     def forward(self, batch: Batch) -> Output:
         logits = self.heads(self.backbone(batch.stacks[0])).view(-1, self.config.clusters)

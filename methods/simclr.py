@@ -19,6 +19,8 @@ class SimCLR(Method):
         width: PositiveInt = 128
         add_directions: bool = False  # the authors optimise twice the mean loss, and their rates assume it
 
+    capturable = True
+
     def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
         super().__init__(config, backbone, setup)
         scale_only = nn.BatchNorm1d(config.width)

@@ -1,6 +1,7 @@
 """SwAV (Caron et al. 2020): every crop predicts the balanced cluster codes of the other global crops."""
 
 import math
+from collections.abc import Hashable
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -28,6 +29,7 @@ class SwAV(Method):
         queue_from_epoch: NonNegativeFloat = 15
         frozen_epochs: NonNegativeFloat = 1  # for which the prototypes stay as they are
 
+    capturable = True
     view_count = None
     remedy = "lower method.epsilon to 0.03, start the queue later, or raise method.frozen_epochs"
 
@@ -41,12 +43,19 @@ class SwAV(Method):
         self.prototypes = nn.Parameter(unit(torch.randn(config.prototypes, config.width)))
         self.queue_length = setup.queue_length(config.queue) // setup.batch_size * setup.batch_size
         queues = [Queue(self.queue_length, config.width) for _ in range(config.global_views * bool(self.queue_length))]
-        self.queues, self.queueing = nn.ModuleList(queues), False
+        self.queues = nn.ModuleList(queues)
+        self.queueing = False
 
     def before_step(self, step: int) -> None:
         self.queueing = bool(self.queues) and step >= self.config.queue_from_epoch * self.setup.steps_per_epoch
         with torch.no_grad():
             self.prototypes.copy_(unit(self.prototypes))
+
+    def phase(self, step: int) -> Hashable:
+        return self._is_frozen(step), self.queueing, *(queue.filled for queue in self.queues)
+
+    def _is_frozen(self, step: int) -> bool:
+        return step < self.config.frozen_epochs * self.setup.steps_per_epoch
 
     def forward(self, batch: Batch) -> Output:
         embeddings = self.head(torch.cat([self.backbone(stack) for stack in batch.stacks]))
@@ -74,7 +83,7 @@ class SwAV(Method):
         return sinkhorn(scores, self.config.epsilon, self.config.iterations, rows=len(embeddings))
 
     def before_update(self, step: int) -> None:
-        if step < self.config.frozen_epochs * self.setup.steps_per_epoch:
+        if self._is_frozen(step):
             self.prototypes.grad = None
 
     def describe(self) -> str:

@@ -9,6 +9,7 @@ from ..models.heads import mlp
 from ..pipelines.batch import Batch
 from .base import Method, MethodConfig, Output, Setup
 from .ops import full_precision, gather
+from .ops.correlation import squared_products
 
 
 @full_precision
@@ -16,10 +17,10 @@ def vicreg_loss(first: Tensor, second: Tensor, invariance: float, variance: floa
     loss = invariance * F.mse_loss(first, second)
     for view in (gather(first), gather(second)):
         centred = view - view.mean(0)
-        covariances = centred.T @ centred / (len(view) - 1)
-        variances = covariances.diagonal()
+        variances = centred.square().sum(0) / (len(view) - 1)
+        squared_covariances = squared_products(centred, centred) / (len(view) - 1) ** 2 - variances.square().sum()
         loss = loss + variance * F.relu(1 - (variances + 1e-4).sqrt()).mean() / 2
-        loss = loss + covariance * (covariances.square().sum() - variances.square().sum()) / len(variances)
+        loss = loss + covariance * squared_covariances / len(variances)
     return loss
 
 
@@ -29,6 +30,8 @@ class VICReg(Method):
         invariance: NonNegativeFloat = 25.0
         variance: NonNegativeFloat = 25.0
         covariance: NonNegativeFloat = 1.0
+
+    capturable = True
 
     def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
         super().__init__(config, backbone, setup)

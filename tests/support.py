@@ -18,7 +18,7 @@ from PIL import Image
 from viewmill import api
 from viewmill.engine.checkpoints import read_latest
 from viewmill.engine.cli import main
-from viewmill.engine.loop import Interrupted
+from viewmill.engine.hooks.saving import Interrupted
 from viewmill.engine.recipes import recipe_names
 from viewmill.engine.step import Stepper
 from viewmill.pipelines.images.feed import ImageFeed

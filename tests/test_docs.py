@@ -9,7 +9,7 @@ from accelerate.commands.launch import launch_command_parser
 
 from support import ROOT, write_classes
 from viewmill.engine.cli import main
-from viewmill.engine.config import load_config
+from viewmill.engine.configure import load_config
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SHORT = "--steps", "2", "--batch-size", "16", "--compile", "false", "--monitor.evaluations", "0"

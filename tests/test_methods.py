@@ -25,14 +25,14 @@ from support import (
     train,
 )
 from viewmill import api
-from viewmill.engine.config import load_config
+from viewmill.engine.configure import load_config
 from viewmill.engine.recipes import recipe_names
 from viewmill.engine.step import Stepper
 from viewmill.engine.training_backbone import TrainingBackbone
 from viewmill.methods import Setup
 from viewmill.methods.barlow_twins import barlow_twins_loss
 from viewmill.methods.novel_categories import neighbour_pairs
-from viewmill.methods.parts.shuffled_norm import encode_shuffled
+from viewmill.methods.parts.shuffled_norm import Shuffle
 from viewmill.methods.rotation import quarter_turns
 from viewmill.methods.vicreg import vicreg_loss
 from viewmill.models import networks
@@ -47,7 +47,8 @@ def stepper_and_batch(name, device=CPU, network="small", images=16, **settings):
     """A method outside the loop. Its passes over the data set see the one batch."""
     torch.manual_seed(0)
     config, method_class = load_config(recipe_of(name), QUICK | {"method": METHODS[name]} | settings)
-    backbone = ImageEncoder.untrained(network, IMAGENET).with_front(config.front).check_sizes([32]).backbone
+    encoder = ImageEncoder.untrained(network, IMAGENET).with_front(config.front).check_sizes([32])
+    backbone = encoder.backbone
     resolutions = by_resolution(config.views.values())
     dtype = torch.float64 if config.precision == "fp64" else torch.float32
     stacks = tuple(torch.randn(each.count * images, 3, each.size, each.size).to(device, dtype) for each in resolutions)
@@ -59,7 +60,7 @@ def stepper_and_batch(name, device=CPU, network="small", images=16, **settings):
         tuple(each.count for each in resolutions),
         lambda *_: iter([batch]),
         torch.arange(128) % 4,
-        IMAGENET,
+        encoder,
     )
     return Stepper(method_class(config.method, backbone, setup), config, device), batch
 
@@ -67,7 +68,8 @@ def stepper_and_batch(name, device=CPU, network="small", images=16, **settings):
 @pytest.mark.parametrize("recipe", [name for name in recipe_names() if not name.endswith("-base")])
 def test_every_recipe_builds_its_method(recipe):
     config, method_class = load_config(recipe)
-    backbone = ImageEncoder.untrained("small", IMAGENET).with_front(config.front).check_sizes([32]).backbone
+    encoder = ImageEncoder.untrained("small", IMAGENET).with_front(config.front).check_sizes([32])
+    backbone = encoder.backbone
     setup = Setup(
         20_000,
         config.batch_size,
@@ -75,7 +77,7 @@ def test_every_recipe_builds_its_method(recipe):
         tuple(each.count for each in by_resolution(config.views.values())),
         None,
         torch.arange(20_000) % 10,
-        IMAGENET,
+        encoder,
     )
     with torch.device("cpu" if config.front else "meta"):
         assert method_class(config.method, backbone, setup).backbone is backbone
@@ -197,9 +199,11 @@ def test_mocos_keys_are_normalised_with_other_batch_mates_than_its_queries():
     def affected(encode):
         return ((encode(images) - encode(changed)).abs().amax(1) > 1e-5).nonzero().flatten().tolist()
 
-    keys = affected(lambda views: encode_shuffled(encoder, views, batch))
+    shuffle = Shuffle(len(batch))
+    shuffle.draw(batch)
+    keys = affected(lambda views: shuffle(encoder, views))
     assert affected(encoder) == [0, 1, 2, 3] and len(keys) == 4 and keys[0] == 0 and keys != [0, 1, 2, 3]
-    assert torch.equal(encode_shuffled(nn.Identity(), images, batch), images)
+    assert torch.equal(shuffle(nn.Identity(), images), images)
 
 
 def test_the_memory_bank_is_indexed_by_id_and_scored_before_it_moves():

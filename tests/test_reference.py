@@ -56,7 +56,8 @@ def test_reference_ntxent(device):
 def test_reference_moco_infonce(device):
     case = load("moco_infonce", device)
     queue = ops.Queue(*case["queue"].shape)
-    queue.slots, queue.pushed = case["queue"].clone(), len(case["queue"]) + case["queue_ptr"]
+    queue.slots = case["queue"].clone()
+    queue.set_extra_state(torch.tensor(len(case["queue"]) + case["queue_ptr"]))
     agree(ops.log_partition(ops.unit(case["q"]) / case["temperature"], queue.keys), case["logits"][:, 1:].logsumexp(1))
     loss = ops.queue_infonce(case["q"], case["k"], queue.keys, case["temperature"])
     queue.push(ops.unit(case["k"]))  # before backward, which must not notice

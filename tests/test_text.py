@@ -185,7 +185,7 @@ def method_and_batch(name, held, tmp_path, **own):
 def test_supervised_simcse_puts_every_negative_in_the_denominator(held, tmp_path):
     method, batch = method_and_batch("simcse-supervised", held, tmp_path)
     columns = TextFile(held / "triples.csv").texts()
-    anchors, *others = (method.setup.data.encode([each[row] for row in batch.ids], DEVICE) for each in columns)
+    anchors, *others = (method.setup.encoder.encode([each[row] for row in batch.ids], DEVICE) for each in columns)
     logits = F.cosine_similarity(anchors[:, None], torch.cat(others), dim=2) / 0.05
     assert_close(method(batch).loss, -logits.log_softmax(1).diagonal().mean(), atol=1e-3, rtol=0)
 

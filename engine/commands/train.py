@@ -15,6 +15,7 @@ COMMON_SETTINGS = {
     "backbone": ("NAME", "small, resnet18-cifar, a torchvision ResNet or a timm model"),
     "weights": ("NAME|PATH", "start from a public model, a run or a weights file"),
 }
+SWITCHES = {"--dry-run": "dry_run", "--profile": "monitor.profile"}
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,12 +23,15 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", action="append", metavar="PATH", help="a folder, a list or a pack; may be repeated")
     for key, (value, meaning) in COMMON_SETTINGS.items():
         parser.add_argument(f"--{key.replace('_', '-')}", metavar=value, help=meaning)
+    for flag, key in SWITCHES.items():
+        parser.add_argument(flag, dest=key, nargs="?", const=True, help=argparse.SUPPRESS)
+    parser.epilog = f"--dry-run says how much memory and time the run needs, and keeps nothing. {parser.epilog}"
 
 
 def run(options: argparse.Namespace) -> None:
     parent = os.getppid()  # before the slow imports, during which a launcher may die
     settings = parse_settings(options.settings)
-    for key in ("data", *COMMON_SETTINGS):
+    for key in ("data", *COMMON_SETTINGS, *SWITCHES.values()):
         if getattr(options, key) is not None:
             settings[key] = getattr(options, key)
 

@@ -1,9 +1,9 @@
 """What the loop needs to know of a kind of data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,13 @@ from ...pipelines.order import Order
 from ..config import Config as BaseConfig
 
 
+class BatchMemory(NamedTuple):
+    """What one process's share of a batch takes."""
+
+    shapes: Sequence[tuple[int, ...]]  # of its stacks
+    reserved: int  # bytes on the device for the loader, the views and their making
+
+
 class Task(ABC):
     Config: ClassVar[type[BaseConfig]]
     unit: ClassVar[str]  # what the progress line counts
@@ -24,7 +31,6 @@ class Task(ABC):
     views: tuple[int, ...] = (2,)
     encoder: Encoder
     labels: Tensor | None = None  # by sample id, for the online probe
-    facts: Any = None  # becomes the method's `setup.data`
 
     def __init__(self, settings: Any, device: torch.device, dtype: torch.dtype, network: nn.Module | None) -> None:
         """Check the data and build the backbone. Slow preparation belongs in `open_loader`."""
@@ -63,6 +69,18 @@ class Task(ABC):
 
     @abstractmethod
     def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Any]: ...
+
+    def batch_memory(self, order: Order) -> BatchMemory | None:
+        """None where no two batches have the same size. Such a run takes the chunks that it is given."""
+        return None
+
+    def size_scoring(self, spare: int) -> int | None:
+        """Choose the batch for scoring that fits in these bytes."""
+        return None
+
+    def work(self, steps: range, order: Order) -> float:
+        """What these steps cost, counted in steps of full size."""
+        return len(steps)
 
     def sweep(self, order: Order, step: int, augmented: bool) -> Iterator[Any]:
         raise NotImplementedError

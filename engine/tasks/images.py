@@ -15,12 +15,13 @@ from ...evaluation.pictures import contact_sheet, displayable
 from ...methods import Method
 from ...models.encoders.base import evaluating
 from ...models.encoders.images import ImageEncoder, load_image_encoder, starting_weights
+from ...models.memory import scoring_batch_size
 from ...pipelines.batch import Batch
 from ...pipelines.images.sources.resuming import describe_change, open_for_run
 from ...pipelines.images.views import by_resolution
 from ...pipelines.order import Order, Sweep
 from ..run_record import stored_fingerprint
-from .base import Task
+from .base import BatchMemory, Task
 from .image_scores import ImageScorer
 from .image_settings import ImageConfig, open_feed, preprocessing_for, settled_preprocessing
 
@@ -52,7 +53,7 @@ class ImageTask(Task):
             self.encoder = ImageEncoder.untrained(network or config.backbone or "resnet18", wanted)
         sizes = {view.scaled(scale).size for view in config.views.values() for scale in config.ramp.scales()}
         self.encoder.with_front(config.front).check_sizes(sizes)
-        self.facts = self.encoder.preprocessing
+        self.scoring_batch: int | None = None
         # Clusters seldom change, so their latest scores are kept.
         self._latest_clusters = torch.empty(0, dtype=torch.long)
         self._latest_scores: dict[str, float] = {}
@@ -62,7 +63,8 @@ class ImageTask(Task):
         return self.dataset.val is not None
 
     def describe(self) -> str:
-        return f"{self.dataset.account()}\nPixels: {self.facts.format}; backbone {self.encoder.architecture.name}"
+        pixel_format = self.encoder.preprocessing.format
+        return f"{self.dataset.account()}\nPixels: {pixel_format}; backbone {self.encoder.architecture.name}"
 
     def fingerprint(self) -> str:
         self._fingerprint = self._fingerprint or self.source.fingerprint()
@@ -73,8 +75,10 @@ class ImageTask(Task):
 
     def open_loader(self, scratch: Path) -> str:
         # Half precision would merge neighbouring levels of deep images before the network sees them.
-        dtype = torch.promote_types(self.dtype, torch.float32) if self.facts.format.bits > 8 else self.dtype
-        self.feed = open_feed(self.config, self.source, self.facts, self.device, dtype, scratch)
+        dtype = (
+            torch.promote_types(self.dtype, torch.float32) if self.encoder.preprocessing.format.bits > 8 else self.dtype
+        )
+        self.feed = open_feed(self.config, self.source, self.encoder.preprocessing, self.device, dtype, scratch)
         self.stage_seconds = self.feed.reader.seconds
         return self.feed.choice
 
@@ -83,6 +87,24 @@ class ImageTask(Task):
         for scale, stage in groupby(steps, lambda step: self.config.ramp.scale(step / total)):
             self.feed.set_scale(scale)
             yield from self.feed.batches(order, stage)
+
+    def batch_memory(self, order: Order) -> BatchMemory:
+        images = len(order.places)
+        channels = self.encoder.preprocessing.format.channels
+        resolutions = by_resolution(self.config.views.values())
+        shapes = [(each.count * images, channels, each.size, each.size) for each in resolutions]
+        return BatchMemory(shapes, self.feed.reserved_bytes(images))
+
+    def size_scoring(self, spare: int) -> int:
+        preprocessing = self.encoder.preprocessing
+        shape = preprocessing.format.channels, preprocessing.size
+        self.scoring_batch = scoring_batch_size(self.backbone, *shape, self.device, spare)
+        return self.scoring_batch
+
+    def work(self, steps: range, order: Order) -> float:
+        total = self.config.total_steps(order.steps_per_epoch)
+        sampled = steps[:: max(len(steps) // 1000, 1)]
+        return len(steps) * sum(self.config.ramp.scale(step / total) ** 2 for step in sampled) / len(sampled)
 
     def sweep(self, order: Order, step: int, augmented: bool) -> Iterator[Batch]:
         return self.feed.sweep(Sweep(order, step), augmented)
@@ -112,7 +134,7 @@ class ImageTask(Task):
             self.feed.set_scale(1)
             (batch,) = self.feed.batches(order, [0])
             with evaluating(method):
-                columns = [displayable(column[:8], self.facts) for column in method.pictures(batch)]
+                columns = [displayable(column[:8], self.encoder.preprocessing) for column in method.pictures(batch)]
             save_picture(contact_sheet(columns), run / "pictures.png")
         if clusters is None:
             return {}
@@ -123,7 +145,7 @@ class ImageTask(Task):
         return self._scorer.evaluate(self.encoder, self.device, samples, board)
 
     def show(self, batch: Batch, board: Any) -> None:
-        columns = [displayable(view[:8], self.facts) for view in batch.views]
+        columns = [displayable(view[:8], self.encoder.preprocessing) for view in batch.views]
         board.add_image("views", np.asarray(contact_sheet(columns)), 1, dataformats="HWC")
 
     def bad_files(self) -> dict[str, str]:

@@ -68,7 +68,6 @@ class TextTask(ResidentTask):
         self.views = (edited_views, 1) if config.views.masked else (edited_views,)
 
         self.encoder = load_text_encoder(config.weights or config.backbone, config.pooling)
-        self.facts = self.encoder
         self.backbone.pretrained = True
         if config.dense:
             self.encoder.add_dense()

@@ -20,7 +20,8 @@ class Clusters(NamedTuple):
 
 def _assign(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
     """Each point's nearest centre c, and x·c − ‖c‖²/2 for it."""
-    labels, best = points.new_empty(len(points), dtype=torch.long), points.new_empty(len(points))
+    labels = points.new_empty(len(points), dtype=torch.long)
+    best = points.new_empty(len(points))
     halves = centres.square().sum(1) / -2
     for rows in row_tiles(points, len(centres)):
         torch.max(products(points[rows], centres, halves), 1, out=(best[rows], labels[rows]))
@@ -50,12 +51,18 @@ def kmeans(
         raise ValueError(f"{len(points)} points cannot fill {count} clusters.")
     centres = points[torch.randperm(len(points), generator=generator)[:count].to(points.device)]
     centres = unit(centres) if spherical else centres
+    earlier = None
     for _ in range(iterations):
         labels, _ = _assign(points, centres)
-        sums, sizes = (torch.zeros_like(centres).index_add_(0, labels, points), labels.bincount(minlength=count))
+        if earlier is not None and torch.equal(labels, earlier):
+            break
+        sums = torch.zeros_like(centres).index_add_(0, labels, points)
+        sizes = labels.bincount(minlength=count)
         centres = torch.where(sizes[:, None] > 0, unit(sums) if spherical else sums / sizes[:, None], centres)
-        if not spherical:
+        earlier = labels
+        if not spherical and not sizes.all():
             _reseed(centres, sizes, generator)
+            earlier = None
     labels, best = _assign(points, centres)
     return Clusters(
         centres, labels, (torch.linalg.vector_norm(points, dim=1).square() - 2 * best).sum(dtype=torch.float64)
@@ -66,9 +73,15 @@ def kmeans(
 @full_precision
 def whiten(points: Tensor, width: int) -> Tensor:
     """Unit vectors along the `width` leading principal components, each scaled to equal variance."""
-    centred = points - points.mean(0)
-    variances, directions = torch.linalg.eigh((centred.T @ centred / len(points)).double())
-    variances = variances[-width:].clamp_min(
-        1e-6 * variances[-1] + 1e-30
-    )  # directions without variance hold only noise
-    return unit(centred @ (directions[:, -width:] / variances.sqrt()).to(points.dtype))
+    mean = points.mean(0)
+    scatter = points.new_zeros(len(mean), len(mean))
+    for rows in row_tiles(points):
+        centred = points[rows] - mean
+        scatter.addmm_(centred.T, centred)
+    variances, directions = torch.linalg.eigh((scatter / len(points)).double())
+    floor = 1e-6 * variances[-1] + 1e-30  # directions without variance hold only noise
+    projection = (directions[:, -width:] / variances[-width:].clamp_min(floor).sqrt()).to(points.dtype)
+    whitened = points.new_empty(len(points), projection.shape[1])
+    for rows in row_tiles(points):
+        whitened[rows] = unit((points[rows] - mean) @ projection)
+    return whitened

@@ -8,51 +8,53 @@ from .precision import unit
 
 
 class Queue(nn.Module):
-    """Of any length, whatever the batch. The count of keys lives on the host, so nothing waits for the device."""
+    """Of any length, whatever the batch. Its pointer lives on the device, so a full queue can be in a CUDA graph."""
 
     slots: Tensor
     slot_ids: Tensor
+    pushed: Tensor
 
     def __init__(self, length: int, width: int, with_ids: bool = False) -> None:
         super().__init__()
         self.register_buffer("slots", unit(torch.randn(length, width)))
         self.register_buffer("slot_ids", torch.zeros(length, dtype=torch.long) if with_ids else None)
-        self.pushed = 0
+        self.register_buffer("pushed", torch.zeros((), dtype=torch.long), persistent=False)
+        self.filled = 0  # known to the host, as it gives `keys` their shape
 
     @property
     def keys(self) -> Tensor:
         """The filled slots, not copied, in no useful order."""
-        return self.slots[: self.pushed]
+        return self.slots[: self.filled]
 
     @property
     def ids(self) -> Tensor:
         """The sample that each of `keys` came from."""
-        return self.slot_ids[: self.pushed]
+        return self.slot_ids[: self.filled]
 
     @property
     def is_full(self) -> bool:
-        return self.pushed >= len(self.slots)
+        return self.filled == len(self.slots)
 
     @torch.no_grad()
     def push(self, keys: Tensor, ids: Tensor | None = None) -> None:
         """Add every rank's keys in place of the oldest. A batch with a non-finite value is not written."""
         keys = gather(keys.detach())
-        sound = torch.linalg.vector_norm(keys, torch.inf) < torch.inf
+        finite = torch.linalg.vector_norm(keys, torch.inf) < torch.inf
         self.pushed += len(keys)
-        self._write(self.slots, keys, sound)
+        self.filled = min(self.filled + len(keys), len(self.slots))
+        kept = min(len(keys), len(self.slots))
+        places = (self.pushed + torch.arange(-kept, 0, device=keys.device)) % len(self.slots)
+        _write(self.slots, places, keys[-kept:], finite)
         if ids is not None:
-            self._write(self.slot_ids, gather(ids), sound)
-
-    def _write(self, slots: Tensor, rows: Tensor, sound: Tensor) -> None:
-        rows = rows[-len(slots) :].to(slots.dtype)
-        start = (self.pushed - len(rows)) % len(slots)
-        room = len(slots) - start
-        for place, part in [(start, rows)] if len(rows) <= room else [(start, rows[:room]), (0, rows[room:])]:
-            old = slots[place : place + len(part)]
-            torch.where(sound, part, old, out=old)
+            _write(self.slot_ids, places, gather(ids)[-kept:], finite)
 
     def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.pushed, device="cpu")
+        return self.pushed
 
-    def set_extra_state(self, state: Tensor) -> None:
-        self.pushed = int(state)
+    def set_extra_state(self, pushed: Tensor) -> None:
+        self.pushed.copy_(pushed)
+        self.filled = min(int(pushed), len(self.slots))
+
+
+def _write(slots: Tensor, places: Tensor, rows: Tensor, wanted: Tensor) -> None:
+    slots.index_copy_(0, places, torch.where(wanted, rows.to(slots.dtype), slots.index_select(0, places)))

@@ -14,7 +14,7 @@ from ...common.collectives import all_max_, all_sum_
 from ...common.devices import uses_triton
 from .backend import backend_for
 from .precision import full_precision
-from .tiled import Affinities, row_tiles
+from .tiled import Affinities, Matrix, row_tiles
 
 CHECK_EVERY = 10
 WIDEST_SCALES = 1e12  # beyond this ratio, entries that underflowed would begin to matter
@@ -27,7 +27,8 @@ def sinkhorn(scores: Tensor, epsilon: float = 0.05, iterations: int = 3, rows: i
 
     Only the first `rows` are written out; the rest, such as a queue's, take part in the balancing alone.
     """
-    scores, rows = scores.contiguous(), len(scores) if rows is None else rows
+    scores = scores.contiguous()
+    rows = len(scores) if rows is None else rows
     if uses_triton(scores.device) and scores.shape[1] <= (kernels := backend_for(scores)).WIDEST_ROW:
         return kernels.codes(scores, epsilon, iterations, rows)
 
@@ -62,26 +63,31 @@ class Assignment(NamedTuple):
 
 @torch.no_grad()
 @full_precision
-def balanced_labels(logits: Tensor, sharpness: float = 25.0, tolerance: float = 0.1, most: int = 1000) -> Assignment:
+def balanced_labels(logits: Matrix, sharpness: float = 25.0, tolerance: float = 0.1, most: int = 1000) -> Assignment:
     """SeLa's labels: the likeliest under `logits` that give all classes about the same size. On one rank's data.
 
     Float32 is enough, as scales that grow too far apart are folded into the matrix, which is then made again.
     """
-    logits, (count, classes) = logits.contiguous(), logits.shape
-    log_sums, offsets = logits.new_empty(count), logits.new_full((classes,), -torch.inf)
+    count, classes = logits.shape
+    log_sums = torch.empty(count, dtype=logits.dtype, device=logits.device)
+    offsets = log_sums.new_full((classes,), -torch.inf)
     for rows in row_tiles(logits):  # results go into place: small pieces kept between tiles would fragment the heap
-        torch.logsumexp(logits[rows], 1, out=log_sums[rows])
-        torch.maximum(offsets, (logits[rows] - log_sums[rows, None]).amax(0), out=offsets)
+        tile = logits[rows]
+        torch.logsumexp(tile, 1, out=log_sums[rows])
+        torch.maximum(offsets, (tile - log_sums[rows, None]).amax(0), out=offsets)
     affinities = Affinities(logits, offsets, 1 / sharpness)
     row_scales = (sharpness * (affinities.row_peaks - log_sums)).exp()
-    sums, converged = affinities.column_sums(row_scales), False
+    sums = affinities.column_sums(row_scales)
+    converged = False
     for iteration in range(most):
-        scales, earlier = count / classes / sums.clamp_min(1 / WIDEST_SCALES), row_scales
+        scales = count / classes / sums.clamp_min(1 / WIDEST_SCALES)
+        earlier = row_scales
         row_scales, sums = affinities.rebalance(scales)
         if iteration % CHECK_EVERY == 0 and (converged := _settled(earlier / row_scales, tolerance)):
             break
         if scales.amax() > WIDEST_SCALES * scales.amin():
-            offsets, scales = offsets - scales.log() / sharpness, torch.ones_like(scales)
+            offsets = offsets - scales.log() / sharpness
+            scales = torch.ones_like(scales)
             del affinities  # before the next is made, as each is as large as the logits
             affinities = Affinities(logits, offsets, 1 / sharpness)
             row_scales, sums = affinities.rebalance(scales)

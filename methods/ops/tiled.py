@@ -18,11 +18,32 @@ Ids = tuple[Tensor, Tensor] | None  # of the queries and of the keys; a query le
 LOWEST = -1e30  # stands for −∞ where a difference of two would be NaN
 
 
+class LazyLogits:
+    """A linear layer's output, of which a tile of rows is computed when it is asked for."""
+
+    def __init__(self, features: Tensor, weight: Tensor, bias: Tensor) -> None:
+        self._features = features
+        self._weight = weight
+        self._bias = bias
+        self.shape = torch.Size([len(features), len(weight)])
+        self.device = features.device
+        self.dtype = features.dtype
+
+    def __len__(self) -> int:
+        return len(self._features)
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        return F.linear(self._features[rows], self._weight, self._bias)
+
+
+Matrix = Tensor | LazyLogits
+
+
 def _spans(count: int, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
-def row_tiles(matrix: Tensor, width: int | None = None) -> Iterator[slice]:
+def row_tiles(matrix: Matrix, width: int | None = None) -> Iterator[slice]:
     """Runs of rows that fill a tile: a cache-sized one on the CPU, and one worth a launch on a GPU."""
     values = TILE_VALUES * (2 if matrix.device.type == "cpu" else 128)
     return _spans(len(matrix), 2 ** max(values // (width or matrix.shape[1]), 1).bit_length() // 2)
@@ -42,7 +63,8 @@ def _logit_tiles(queries: Tensor, keys: Tensor, own: int | None) -> Iterator[tup
 
 def attend(queries: Tensor, keys: Tensor, own: int | None, ids: Ids = None) -> tuple[Tensor, Tensor]:
     """Each query's log Σ exp(q·k), and its gradient: the mean of the keys under the softmax."""
-    peak, total = queries.new_full((len(queries), 1), LOWEST), queries.new_zeros(len(queries), 1)
+    peak = queries.new_full((len(queries), 1), LOWEST)
+    total = queries.new_zeros(len(queries), 1)
     weighted = torch.zeros_like(queries)
     for rows, columns, logits in _logit_tiles(queries, keys, own):
         if ids is not None:
@@ -58,7 +80,8 @@ def attend(queries: Tensor, keys: Tensor, own: int | None, ids: Ids = None) -> t
 
 def queue_loss(queries: Tensor, keys: Tensor, negatives: Tensor, temperature: float, ids: Ids) -> tuple[Tensor, Tensor]:
     """MoCo's mean loss, and its gradient with respect to the queries as they were before normalisation."""
-    lengths, keys = queries.norm(dim=1, keepdim=True).clamp_min(1e-12), F.normalize(keys)
+    lengths = queries.norm(dim=1, keepdim=True).clamp_min(1e-12)
+    keys = F.normalize(keys)
     directions = queries / lengths
     log_sums, means = attend(directions / temperature, negatives, None, ids)
     margins = log_sums - (directions * keys).sum(1) / temperature
@@ -68,7 +91,8 @@ def queue_loss(queries: Tensor, keys: Tensor, negatives: Tensor, temperature: fl
 
 
 def key_gradient(queries: Tensor, keys: Tensor, own: int | None, log_sums: Tensor, upstream: Tensor) -> Tensor:
-    gradient, weighted = torch.zeros_like(keys), queries * upstream[:, None]
+    gradient = torch.zeros_like(keys)
+    weighted = queries * upstream[:, None]
     for rows, columns, logits in _logit_tiles(keys, queries, None if own is None else -own):
         gradient[rows] += products(logits.sub_(log_sums[columns], alpha=LOG2_E).exp2_(), weighted[columns].T)
     return gradient
@@ -77,9 +101,11 @@ def key_gradient(queries: Tensor, keys: Tensor, own: int | None, log_sums: Tenso
 class Affinities:
     """exp((score − column's peak − row's peak) / ε), stored once. Without `column_peaks`, nothing is shifted."""
 
-    def __init__(self, scores: Tensor, column_peaks: Tensor | None, epsilon: float) -> None:
-        self._values, self._tiles, sharpness = _empty_like(scores), list(row_tiles(scores)), LOG2_E / epsilon
-        peaks = scores.new_zeros(len(scores), 1)
+    def __init__(self, scores: Matrix, column_peaks: Tensor | None, epsilon: float) -> None:
+        self._values = _empty_like(scores)
+        self._tiles = list(row_tiles(scores))
+        sharpness = LOG2_E / epsilon
+        peaks = self._values.new_zeros(len(scores), 1)
         for rows in self._tiles:
             if column_peaks is None:
                 torch.mul(scores[rows], sharpness, out=self._values[rows]).exp2_()
@@ -104,7 +130,8 @@ class Affinities:
 
     def rebalance(self, column_scales: Tensor) -> tuple[Tensor, Tensor]:
         """The scales that make each row sum to 1, and the column sums under them, in one pass over memory."""
-        row_scales, sums = torch.empty_like(self.row_peaks), []
+        row_scales = torch.empty_like(self.row_peaks)
+        sums = []
         for rows, tile in self._sweep():
             own = torch.bmm(
                 column_scales.expand(len(tile), 1, -1), tile.mT, out=row_scales[rows].view(len(tile), 1, -1)
@@ -120,17 +147,18 @@ class Affinities:
         return self._values[:count]
 
 
-def _empty_like(values: Tensor) -> Tensor:
-    on_host = values.device.type == "cpu"
-    return (
-        _BUFFERS.take(tuple(values.shape), values.detach().numpy().dtype) if on_host else values.new_empty(values.shape)
-    )
+def _empty_like(values: Matrix) -> Tensor:
+    if values.device.type == "cpu":
+        return _BUFFERS.take(tuple(values.shape), str(values.dtype).removeprefix("torch."))
+    return torch.empty(values.shape, dtype=values.dtype, device=values.device)
 
 
 def swapped(scores: Tensor, codes: Tensor, temperature: float) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """The summed cross-entropies against the other views' codes, and a function to call once for the gradient."""
-    powers, (peaks, sums) = _empty_like(scores), scores.new_empty(2, *scores.shape[:2], 1)
-    all_codes, sharpness = codes.sum(0), LOG2_E / temperature
+    powers = _empty_like(scores)
+    peaks, sums = scores.new_empty(2, *scores.shape[:2], 1)
+    all_codes = codes.sum(0)
+    sharpness = LOG2_E / temperature
     terms = len(codes) - (torch.arange(len(scores), device=scores.device) < len(codes)).to(scores.dtype)[:, None, None]
     agreement = scores.new_zeros(())
     for rows in row_tiles(scores[0]):

@@ -23,7 +23,7 @@ class PseudoLabels(nn.Module):
 
     def replace(self, labels: list[Tensor]) -> None:
         """Rounding can differ between devices, so the first rank's labels hold."""
-        table = from_first_rank(torch.stack(labels, 1))
+        table = from_first_rank(torch.stack(labels, 1).to(self.table.device))
         self.stability.fill_(100 * normalised_mutual_information(table[:, 0], self.table[:, 0]))
         self.table.copy_(table)
 

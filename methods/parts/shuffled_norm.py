@@ -15,6 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ...common.collectives import gather, own_rows, ranks
 from ...common.devices import to_device
 from ...common.errors import UserError
+from ...models.backbone import Network, momentum_copy
 from ...models.norms import GroupedBatchNorm
 from ...models.surgery import replace_layers
 from ...pipelines.batch import Batch
@@ -30,9 +31,30 @@ def group_batch_norms(network: nn.Module, groups: int, batch_size: int) -> None:
         replace_layers(network, _BatchNorm, partial(GroupedBatchNorm, groups=groups, batch_size=batch_size))
 
 
-def encode_shuffled(encode: Callable[[Tensor], Tensor], images: Tensor, batch: Batch) -> Tensor:
-    """encode(images), computed with the global batch in an order that all ranks agree on."""
-    order = torch.randperm(len(images) * ranks(), generator=batch.shared_generator())
-    dealt, restored = (to_device(own_rows(places), images.device) for places in (order, order.argsort()))
-    mixed = gather(images.movedim(1, -1)).index_select(0, dealt).movedim(-1, 1)  # stays channels-last
-    return gather(encode(mixed)).index_select(0, restored)
+def key_encoder_for(query_encoder: Network) -> Network:
+    """An EMA copy. It only ever normalises by its groups, so it spends no launches on running statistics."""
+    key_encoder = momentum_copy(query_encoder)
+    for layer in key_encoder.modules():
+        if isinstance(layer, GroupedBatchNorm):
+            layer.track_running_stats = False
+    return key_encoder
+
+
+class Shuffle(nn.Module):
+    """An order of the global batch that all ranks agree on. `draw` makes each step's."""
+
+    places: Tensor  # this rank's rows of the order, and of its inverse
+
+    def __init__(self, batch_size: int) -> None:
+        super().__init__()
+        self.register_buffer("places", own_rows(torch.arange(batch_size)).repeat(2, 1), persistent=False)
+
+    def draw(self, batch: Batch) -> None:
+        order = torch.randperm(len(batch) * ranks(), generator=batch.shared_generator())
+        self.places.copy_(to_device(torch.stack([own_rows(order), own_rows(order.argsort())]), self.places.device))
+
+    def forward(self, encode: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+        """encode(images), computed in the shuffled order."""
+        dealt, restored = self.places
+        mixed = gather(images.movedim(1, -1)).index_select(0, dealt).movedim(-1, 1)  # stays channels-last
+        return gather(encode(mixed)).index_select(0, restored)

@@ -20,7 +20,6 @@ from ..backbone import Backbone
 
 WEIGHTS_FILE = "backbone.safetensors"
 CHECKPOINT_NAME = re.compile(r"step-\d{9,}\.safetensors")
-IN_CHECKPOINT = "method/backbone.net."
 DOMAINS = ("images", "text", "graphs", "interactions")
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 
@@ -114,7 +113,8 @@ def _read_weights_file(file: Path, domain: str) -> Weights:
     if file.suffix.lower() in TORCH_SUFFIXES:
         return _read_state_dict(file), {}
     _, description = read_tensors(file, prefix=None)
-    tensors, _ = read_tensors(file, IN_CHECKPOINT if "step" in description else "")
+    in_checkpoint = f"method/{description.get('exported', 'backbone')}.net."
+    tensors, _ = read_tensors(file, in_checkpoint if "step" in description else "")
     return tensors, description.get("encoder", {})
 
 

@@ -1,5 +1,4 @@
 normalise: {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
-centre_share: 0.875
 backbone: resnet50
 batch_size: 256
 epochs: 200
