@@ -82,6 +82,8 @@ class Stepper:
         self.method = method
         self._settings = config.optimiser
         self._accelerator = accelerator
+        if accelerator and accelerator.ddp_handler:
+            accelerator.ddp_handler.find_unused_parameters = method.backbone.has_unused_parameters
         self._model = accelerator.prepare_model(method) if accelerator else method
         self._scaler = accelerator.scaler if accelerator else None
 

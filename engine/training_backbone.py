@@ -35,6 +35,8 @@ class TrainingBackbone(Backbone):
         self.front = plain.front
         self.width = plain.width
         self.pretrained = plain.pretrained
+        self.mask_token = plain.mask_token
+        self.has_unused_parameters = plain.has_unused_parameters
         self.training = plain.training
         self.chunks = chunks
         self._frozen_norms = frozen_norms

@@ -36,7 +36,7 @@ class CLEAR(Method):
         contrast = nt_xent(first, second, self.config.temperature)
 
         # Logits are made only where a token is asked for, against the encoder's own table of tokens.
-        states = self.token_head(self.backbone(masked, spatial=True))
+        states = self.token_head(self.backbone.features(masked).tokens)
         logits = F.linear(states, self.setup.encoder_as(TextEncoder).token_table, self.token_bias)
         asked = all_sum_(masked.asked.new_full((), len(masked.asked))).clamp_min(1)
         guessing = F.cross_entropy(logits, masked.answers, reduction="sum") * ranks() / asked
