@@ -18,9 +18,13 @@ from PIL import Image
 from viewmill import api
 from viewmill.engine.checkpoints import read_latest
 from viewmill.engine.cli import main
+from viewmill.engine.configure import load_config
 from viewmill.engine.hooks.saving import Interrupted
 from viewmill.engine.recipes import recipe_names
 from viewmill.engine.step import Stepper
+from viewmill.methods import Setup
+from viewmill.models.encoders.images import IMAGENET, ImageEncoder
+from viewmill.pipelines.batch import Batch
 from viewmill.pipelines.images.feed import ImageFeed
 from viewmill.pipelines.images.loaders import Loading
 from viewmill.pipelines.images.pixels import RGB
@@ -28,6 +32,7 @@ from viewmill.pipelines.images.plan import plan_step
 from viewmill.pipelines.images.preprocessing import Preprocessing
 from viewmill.pipelines.images.sources import open_source
 from viewmill.pipelines.images.survey import Statistics
+from viewmill.pipelines.images.views import by_resolution
 from viewmill.pipelines.order import Order
 
 ROOT = Path(__file__).parents[1]
@@ -74,6 +79,28 @@ def recipe_of(method):
 
 def train(method, data, out, **settings):
     return api.train(recipe_of(method), data, out, **QUICK | {"method": METHODS[method]} | settings)
+
+
+def stepper_and_batch(name, device=CPU, network="small", images=16, **settings):
+    """A method outside the loop. Its passes over the data set see the one batch."""
+    torch.manual_seed(0)
+    config, method_class = load_config(recipe_of(name), QUICK | {"method": METHODS[name]} | settings)
+    encoder = ImageEncoder.untrained(network, IMAGENET).with_front(config.front).check_sizes([32])
+    backbone = encoder.backbone
+    resolutions = by_resolution(config.views.values())
+    dtype = torch.float64 if config.precision == "fp64" else torch.float32
+    stacks = tuple(torch.randn(each.count * images, 3, each.size, each.size).to(device, dtype) for each in resolutions)
+    batch = Batch(torch.arange(images, device=device), stacks)
+    setup = Setup(
+        128,
+        images,
+        100,
+        tuple(each.count for each in resolutions),
+        lambda *_: iter([batch]),
+        torch.arange(128) % 4,
+        encoder,
+    )
+    return Stepper(method_class(config.method, backbone, setup), config, device), batch
 
 
 def final_state(run):

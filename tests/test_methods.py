@@ -12,22 +12,19 @@ from torch import nn
 from torch.testing import assert_close
 
 from support import (
-    CPU,
     METHODS,
-    QUICK,
     assert_identical,
     final_state,
     interrupted_after,
     metrics,
-    recipe_of,
     run_command,
     step_without_waiting,
+    stepper_and_batch,
     train,
 )
 from viewmill import api
 from viewmill.engine.configure import load_config
 from viewmill.engine.recipes import recipe_names
-from viewmill.engine.step import Stepper
 from viewmill.engine.training_backbone import TrainingBackbone
 from viewmill.methods import Setup
 from viewmill.methods.barlow_twins import barlow_twins_loss
@@ -41,28 +38,6 @@ from viewmill.pipelines.batch import Batch
 from viewmill.pipelines.images.views import by_resolution
 
 every_method = pytest.mark.parametrize("method", METHODS)
-
-
-def stepper_and_batch(name, device=CPU, network="small", images=16, **settings):
-    """A method outside the loop. Its passes over the data set see the one batch."""
-    torch.manual_seed(0)
-    config, method_class = load_config(recipe_of(name), QUICK | {"method": METHODS[name]} | settings)
-    encoder = ImageEncoder.untrained(network, IMAGENET).with_front(config.front).check_sizes([32])
-    backbone = encoder.backbone
-    resolutions = by_resolution(config.views.values())
-    dtype = torch.float64 if config.precision == "fp64" else torch.float32
-    stacks = tuple(torch.randn(each.count * images, 3, each.size, each.size).to(device, dtype) for each in resolutions)
-    batch = Batch(torch.arange(images, device=device), stacks)
-    setup = Setup(
-        128,
-        images,
-        100,
-        tuple(each.count for each in resolutions),
-        lambda *_: iter([batch]),
-        torch.arange(128) % 4,
-        encoder,
-    )
-    return Stepper(method_class(config.method, backbone, setup), config, device), batch
 
 
 @pytest.mark.parametrize("recipe", [name for name in recipe_names() if not name.endswith("-base")])
