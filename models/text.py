@@ -1,6 +1,7 @@
 """Text backbones: a Hugging Face encoder, run without its padding where we know its layers."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 from ..common.devices import products
 from ..pipelines.text.vocabulary import Sentences
 from .backbone import Backbone, Features
+from .sentence_layers import LayerConfig, build_layer, pool, pooled_token, tanh_layer
 
-Pooling = Literal["first", "mean"]
+Pooling = Literal["first", "mean", "max", "mean_sqrt_len_tokens", "weightedmean", "last"]
+JOINT = "+"  # between poolings whose vectors are joined
 
 
 class Layer(NamedTuple):
@@ -50,68 +53,73 @@ LAYOUTS: dict[str, tuple[str, tuple[Any, ...]]] = {
 
 
 class TextBackbone(Backbone[Sentences]):
-    """It takes `Sentences`. `net.model` is the library's; `net.dense` is an optional tanh layer on the pooled state."""
+    """`net.model` is the library's. After the pooling come a public model's `net.layers`, then the tanh `net.dense`."""
 
     net: Any
 
-    def __init__(self, model: Any, pooling: Pooling, dense: bool) -> None:
-        self.width, self.pooling = model.config.hidden_size, pooling
-        super().__init__(
-            nn.Sequential(OrderedDict(model=model, dense=tanh_layer(self.width) if dense else nn.Identity()))
-        )
+    def __init__(self, model: Any, pooling: str, dense: bool, layers: Sequence[LayerConfig] = ()) -> None:
+        super().__init__(nn.Sequential(OrderedDict(model=model, layers=nn.Sequential(), dense=nn.Identity())))
+        self.pooling = pooling
+        self.layer_configs = list(layers)
+        self.token_width: int = model.config.hidden_size
+        self.width = self.token_width * len(pooling.split(JOINT))
+        for config in layers:
+            self.net.layers.append(build_layer(self.width, config))
+            self.width = config.get("out_features", self.width)
+        if dense:
+            self.net.dense = tanh_layer(self.width)
+
+    @property
+    def has_dense(self) -> bool:
+        return isinstance(self.net.dense, nn.Sequential)
 
     def _pooled(self, inputs: Sentences) -> Tensor:
-        lengths = inputs.mask.sum(1)
-        if self.pooling == "first":
-            return self.net.dense(self.states(inputs, lengths.cumsum(0) - lengths))
-        states, owners = self.states(inputs), inputs.places // inputs.mask.shape[1]
-        return self.net.dense(
-            states.new_zeros(len(lengths), self.width).index_add(0, owners, states) / lengths[:, None]
-        )
+        (states,) = self._states(inputs, [pooled_token(self.pooling, inputs)])
+        return self._vectors(states, inputs)
 
     def _pooled_and_tokens(self, inputs: Sentences) -> Features:
-        states = self.states(inputs)
-        lengths = inputs.mask.sum(1)
-        if self.pooling == "first":
-            pooled = states[lengths.cumsum(0) - lengths]
-        else:
-            owners = inputs.places // inputs.mask.shape[1]
-            pooled = states.new_zeros(len(lengths), self.width).index_add(0, owners, states) / lengths[:, None]
-        return Features(self.net.dense(pooled), states[inputs.asked], (1, inputs.mask.shape[1]))
+        asked, states = self._states(inputs, [inputs.asked, pooled_token(self.pooling, inputs)])
+        return Features(self._vectors(states, inputs), asked, (1, inputs.mask.shape[1]))
 
-    def _maps(self, sentences: Sentences) -> list[Tensor]:
-        """The states of the tokens that are to be predicted."""
-        return [self.states(sentences, sentences.asked)]
+    def _maps(self, images: Sentences) -> list[Tensor]:
+        return [self._pooled_and_tokens(images).tokens]
 
-    def states(self, sentences: Sentences, wanted: Tensor | None = None) -> Tensor:
-        """The last layer's states of all real tokens in order, or of the `wanted` ones among them."""
+    def _vectors(self, states: Tensor, sentences: Sentences) -> Tensor:
+        if self.pooling not in ("first", "last"):  # for those, the states are the pooled tokens' already
+            states = torch.cat([pool(pooling, states, sentences) for pooling in self.pooling.split(JOINT)], 1)
+        return self.net.dense(self.net.layers(states))
+
+    def _states(self, sentences: Sentences, groups: Sequence[Tensor | None]) -> list[Tensor]:
+        """The last layer's states for each group of places among the real tokens. None stands for all of them."""
         model = self.net.model
         config = model.config
         usual = getattr(config, "position_embedding_type", "absolute") == "absolute"
         if config.model_type not in LAYOUTS or not usual or getattr(config, "is_decoder", False):
-            states = model(input_ids=sentences.tokens, attention_mask=sentences.mask.long()).last_hidden_state
-            return states.flatten(0, 1).index_select(
-                0, sentences.places if wanted is None else sentences.places[wanted]
-            )
+            padded = model(input_ids=sentences.tokens, attention_mask=sentences.mask.long()).last_hidden_state
+            states = _rows(padded.flatten(0, 1), sentences.places)
+            return [_rows(states, group) for group in groups]
         where, layout = LAYOUTS[config.model_type]
-        layers = attrgetter(where)(model)
-        states = model.embeddings(input_ids=sentences.tokens).flatten(0, 1).index_select(0, sentences.places)
-        for module in layers:
-            layer = Layer(*(attrgetter(name)(module) if name else nn.Identity() for name in layout))
-            mixed = _attend(layer, states, sentences, config.num_attention_heads)
-            if module is layers[-1] and wanted is not None:  # the other tokens have served their purpose
-                states, mixed = states.index_select(0, wanted), mixed.index_select(0, wanted)
-            states = layer.first_norm(states + layer.mix_dropout(_linear(layer.mix, mixed)))
-            change = _linear(layer.narrow, layer.activation(_linear(layer.widen, states)))
-            states = layer.second_norm(states + layer.narrow_dropout(change))
-        return states
+        *earlier, last = (_parts(module, layout) for module in attrgetter(where)(model))
+        states = _rows(model.embeddings(input_ids=sentences.tokens).flatten(0, 1), sentences.places)
+        for layer in earlier:
+            states = _feed_forward(layer, states, _attend(layer, states, sentences, config.num_attention_heads))
+        mixed = _attend(last, states, sentences, config.num_attention_heads)
+        # After the last attention, the other tokens have served their purpose.
+        return [_feed_forward(last, _rows(states, group), _rows(mixed, group)) for group in groups]
 
 
-def tanh_layer(width: int) -> nn.Sequential:
-    layer = nn.Linear(width, width)
-    nn.init.normal_(layer.weight, std=0.02)
-    nn.init.zeros_(layer.bias)
-    return nn.Sequential(layer, nn.Tanh())
+def _rows(states: Tensor, places: Tensor | None) -> Tensor:
+    return states if places is None else states.index_select(0, places)
+
+
+def _parts(module: nn.Module, layout: Sequence[str | None]) -> Layer:
+    return Layer(*(attrgetter(name)(module) if name else nn.Identity() for name in layout))
+
+
+def _feed_forward(layer: Layer, states: Tensor, mixed: Tensor) -> Tensor:
+    states = layer.first_norm(states + layer.mix_dropout(_linear(layer.mix, mixed)))
+    change = _linear(layer.narrow, layer.activation(_linear(layer.widen, states)))
+    return layer.second_norm(states + layer.narrow_dropout(change))
 
 
 def _linear(layer: nn.Linear, states: Tensor) -> Tensor:

@@ -118,7 +118,7 @@ def measure_width(backbone: Backbone[Tensor], channels: int, sizes: Iterable[int
         try:
             with without_saved_tensors():
                 features = backbone.features(torch.zeros(1, channels, size, size))
-        except (RuntimeError, AssertionError, ValueError) as error:
+        except (RuntimeError, AssertionError, ValueError, TypeError) as error:
             raise UserError(f"The backbone cannot take {channels}-channel views of {size} px: {error}") from error
         backbone.width = features.pooled.shape[1]
         backbone.has_unused_parameters |= has_unused_parameters(backbone, [features.pooled, features.tokens])

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...common.errors import UserError
 from .base import Encoder, stored_domain
-from .public import is_public, public_model
+from .public import is_public, is_text_config, public_model
 
 # Imported on demand, so that one kind of data never loads another's libraries.
 LOADERS = {
@@ -20,9 +20,7 @@ LOADERS = {
 def domain_of(where: str | Path) -> str:
     if is_public(where):
         with public_model(where) as model:
-            config = model.json("config.json")
-        is_text = "vocab_size" in config and "num_channels" not in config  # BEiT has a vocabulary too
-        return "text" if is_text else "images"
+            return "text" if is_text_config(model.json("config.json")) else "images"
     return stored_domain(Path(where).expanduser())
 
 

@@ -25,6 +25,10 @@ def is_public(where: str | Path) -> bool:
     return is_public_name(str(where)) and not Path(path.parts[0]).is_dir()
 
 
+def is_text_config(config: dict[str, Any]) -> bool:
+    return "vocab_size" in config and "num_channels" not in config  # BEiT has a vocabulary too
+
+
 class PublicModel(NamedTuple):
     repository: str
 
@@ -37,7 +41,7 @@ class PublicModel(NamedTuple):
     def json(self, name: str) -> dict[str, Any]:
         return json.loads(self.file(name).read_text())
 
-    def optional_json(self, name: str) -> dict[str, Any]:
+    def optional_json(self, name: str) -> Any:
         """Empty if the model has no such file. A failed download is still an error."""
         from huggingface_hub.errors import EntryNotFoundError
 

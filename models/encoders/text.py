@@ -1,13 +1,12 @@
 """Text encoders: from a run or a public model, in use, and as sentence-transformers loads them."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...common.errors import UserError
@@ -16,9 +15,12 @@ from ...pipelines.text.files import TextFile
 from ...pipelines.text.vocabulary import Vocabulary
 from .. import hugging_face
 from ..options import NO_OPTIONS, Options, blaming
-from ..text import Pooling, TextBackbone, tanh_layer
-from .base import TableEncoder, evaluating, load_strictly, read_weights
-from .public import is_public, public_model
+from ..sentence_layers import TANH, tanh_layer
+from ..text import Pooling, TextBackbone
+from ..unused import has_unused_parameters, without_saved_tensors
+from .base import TableEncoder, described_by, evaluating, load_strictly, read_weights
+from .public import is_public, is_text_config, public_model
+from .sentence_transformers import Modules, read_modules, write_modules
 
 TOKENS_PER_BATCH = {"cpu": 2**11, "cuda": 2**15}
 LONGEST_NAME = 200  # characters; NumPy gives every name the room of the longest
@@ -30,23 +32,33 @@ class TextEncoder(TableEncoder):
     backbone: TextBackbone
     vocabulary: Vocabulary
     repository: str | None = None  # of the public model, where the weights have just come from one
+    normalised: bool = False  # whether `encode` gives unit vectors
 
     def description(self) -> dict[str, Any]:
         return {
             "domain": "text",
             "model": hugging_face.options_of(self.backbone.net.model.config),
             "pooling": self.backbone.pooling,
-            "dense": self.has_dense,
+            "layers": self.backbone.layer_configs,
+            "dense": self.backbone.has_dense,
+            "normalised": self.normalised,
             "vocabulary": self.vocabulary.description,
         }
 
-    @property
-    def has_dense(self) -> bool:
-        return isinstance(self.backbone.net.dense, nn.Sequential)
-
     def add_dense(self) -> None:
-        if not self.has_dense:
+        """End the backbone with a tanh layer, unless it ends with one already."""
+        last = self.backbone.layer_configs[-1:]
+        if not (self.backbone.has_dense or any(layer.get("activation_function") == TANH for layer in last)):
             self.backbone.net.dense = tanh_layer(self.backbone.width)
+
+    def checked(self) -> "TextEncoder":
+        """Run one sentence, to find the parameters that it does not reach."""
+        with evaluating(self.backbone), without_saved_tensors():
+            pooled = self.backbone(
+                self.vocabulary.sentences(self.vocabulary.encode(["a"], 1).padded(torch.tensor([0])))
+            )
+        self.backbone.has_unused_parameters = has_unused_parameters(self.backbone, [pooled])
+        return self
 
     @property
     def token_table(self) -> Tensor:
@@ -54,7 +66,8 @@ class TextEncoder(TableEncoder):
 
     def spare_token(self) -> int:
         """A token that no text gives: one that the vocabulary has in reserve, or a new row of the table."""
-        if (token := self.vocabulary.tokenizer.token_to_id(SPARE_TOKEN)) is not None:
+        token = self.vocabulary.tokenizer.token_to_id(SPARE_TOKEN)
+        if token is not None:
             return token
         if len(self.token_table) <= self.vocabulary.size:
             self.backbone.net.model.resize_token_embeddings(self.vocabulary.size + 1, mean_resizing=False)
@@ -63,14 +76,15 @@ class TextEncoder(TableEncoder):
     def token_head(self) -> tuple[nn.Module, nn.Parameter]:
         """The layers before the table of tokens, and a bias for each token: the public model's, if it has them."""
         tokens, width = self.token_table.shape
-        layers: list[nn.Module] = [nn.Linear(self.backbone.width, width), nn.GELU(), nn.LayerNorm(width)]
+        layers: list[nn.Module] = [nn.Linear(self.backbone.token_width, width), nn.GELU(), nn.LayerNorm(width)]
         bias = torch.zeros(tokens)
         if (
             self.repository
             and type(self.backbone.net.model.config) in hugging_face.library().MODEL_FOR_MASKED_LM_MAPPING
         ):
             whole = hugging_face.library().AutoModelForMaskedLM.from_pretrained(self.repository, use_safetensors=True)
-            output, inside = whole.get_output_embeddings(), set(whole.base_model.modules())
+            output = whole.get_output_embeddings()
+            inside = set(whole.base_model.modules())
             own = [layer for layer in whole.modules() if layer not in inside and layer is not output]
             layers = [next((each for each in own if type(each) is type(new)), new) for new in layers]
             if output.bias is not None:
@@ -80,14 +94,19 @@ class TextEncoder(TableEncoder):
     def encode(self, sentences: Sequence[str], device: torch.device) -> Tensor:
         """Each distinct sentence once, longest first, in batches of a like number of tokens."""
         numbers = {sentence: number for number, sentence in enumerate(dict.fromkeys(sentences))}
-        tokens, backbone = self.vocabulary.encode(list(numbers), self.vocabulary.room()), self.backbone.to(device)
-        features, done = torch.empty(len(numbers), backbone.width, device=device), 0
+        tokens = self.vocabulary.encode(list(numbers), self.vocabulary.room())
+        backbone = self.backbone.to(device)
+        features = torch.empty(len(numbers), backbone.width, device=device)
+        done = 0
         on_device = tokens.to(device)
         with evaluating(backbone), Progress("embedding", len(numbers)) as progress:
             for ids in tokens.of_like_length(TOKENS_PER_BATCH[device.type]):
                 own = ids.to(device)
                 features[own] = backbone(self.vocabulary.sentences(on_device.padded(own))).float()
-                progress.update(done := done + len(ids))
+                done += len(ids)
+                progress.update(done)
+        if self.normalised:
+            F.normalize(features, out=features)
         return features if len(numbers) == len(sentences) else features[[numbers[each] for each in sentences]]
 
     def embed(self, data: Path, device: torch.device) -> tuple[Tensor, list[str]]:
@@ -96,39 +115,15 @@ class TextEncoder(TableEncoder):
 
     def write_for_sentence_transformers(self, folder: Path) -> None:
         """The files at the top are a plain transformers model too."""
-        backbone, vocabulary, width = self.backbone.cpu(), self.vocabulary, self.backbone.width
-        backbone.net.model.save_pretrained(folder)
+        vocabulary = self.vocabulary
+        self.backbone.cpu().net.model.save_pretrained(folder)
         hugging_face.library().PreTrainedTokenizerFast(
             tokenizer_object=vocabulary.tokenizer,
             model_max_length=vocabulary.longest,
             model_input_names=["input_ids", "attention_mask"],
             **vocabulary.description["special"],
         ).save_pretrained(folder)
-        first = backbone.pooling == "first"
-        stages: dict[str, Any] = {
-            "Transformer": {"max_seq_length": vocabulary.longest, "do_lower_case": False},
-            "Pooling": {
-                "word_embedding_dimension": width,
-                "pooling_mode_cls_token": first,
-                "pooling_mode_mean_tokens": not first,
-            },
-        }
-        if self.has_dense:
-            tanh = "torch.nn.modules.activation.Tanh"
-            stages["Dense"] = {"in_features": width, "out_features": width, "bias": True, "activation_function": tanh}
-        modules: list[dict[str, Any]] = []
-        for number, (kind, config) in enumerate(stages.items()):
-            place = f"{number}_{kind}" if number else ""
-            (folder / place).mkdir(exist_ok=True)
-            (folder / place / ("config.json" if number else "sentence_bert_config.json")).write_text(json.dumps(config))
-            modules.append(
-                {"idx": number, "name": str(number), "path": place, "type": f"sentence_transformers.models.{kind}"}
-            )
-        (folder / "modules.json").write_text(json.dumps(modules, indent=1))
-        if self.has_dense:
-            save_file(
-                backbone.net.dense[0].state_dict(prefix="linear."), folder / modules[-1]["path"] / "model.safetensors"
-            )
+        write_modules(folder, self.backbone, vocabulary.longest, self.normalised)
 
 
 def load_text_encoder(where: str | Path, pooling: Pooling | None = None, options: Options = NO_OPTIONS) -> TextEncoder:
@@ -136,30 +131,42 @@ def load_text_encoder(where: str | Path, pooling: Pooling | None = None, options
     if is_public(where) or (len(Path(where).parts) == 1 and not Path(where).exists()):
         return _load_public(where, pooling, options)
     tensors, description = read_weights(Path(where).expanduser(), "text")
-    with blaming(options, where):
-        model = hugging_face.from_options(hugging_face.overridden(description["model"], options))
-    backbone = TextBackbone(model, pooling or description["pooling"], description["dense"])
-    load_strictly(backbone.net, tensors, where)
-    return TextEncoder(backbone, Vocabulary(**description["vocabulary"]))
+    with described_by(where):
+        with blaming(options, where):
+            model = hugging_face.from_options(hugging_face.overridden(description["model"], options))
+        layers = description.get("layers", ())
+        backbone = TextBackbone(model, pooling or description["pooling"], description["dense"], layers)
+        load_strictly(backbone.net, tensors, where)
+        vocabulary = Vocabulary(**description["vocabulary"])
+        return TextEncoder(backbone, vocabulary, normalised=description.get("normalised", False)).checked()
 
 
 def _load_public(where: str | Path, pooling: Pooling | None, options: Options) -> TextEncoder:
     with public_model(where, owner="") as public:
         config = public.json("config.json")
-        if "vocab_size" not in config or config.get("is_encoder_decoder"):
-            raise UserError(f"{where} is not a text encoder, such as BERT or RoBERTa.")
+        if not is_text_config(config) or config.get("is_encoder_decoder"):
+            raise UserError(f"{where} is a {config.get('model_type', 'timm')} model, not a text encoder such as BERT.")
+        modules = read_modules(public)
         with blaming(options, where):
-            model = hugging_face.from_pretrained(
-                public.repository, hugging_face.read_config(public.repository, options)
-            )
-        tokenizer = hugging_face.library().AutoTokenizer.from_pretrained(public.repository)
-        try:
-            usual: Pooling = "mean" if public.json("1_Pooling/config.json").get("pooling_mode_mean_tokens") else "first"
-        except OSError:
-            usual = "first"
+            config = hugging_face.read_config(public.repository, options)
+            model = hugging_face.from_pretrained(public.repository, config)
+        backbone = TextBackbone(model, pooling or modules.pooling, False, modules.layers)
+        for layer, weights in zip(backbone.net.layers, modules.weights, strict=True):
+            load_strictly(layer, weights, where)
+        vocabulary = _vocabulary(public.repository, config, modules)
+        return TextEncoder(backbone, vocabulary, public.repository, modules.normalised).checked()
+
+
+def _vocabulary(repository: str, config: dict[str, Any], modules: Modules) -> Vocabulary:
+    from tokenizers import normalizers
+
+    tokenizer = hugging_face.library().AutoTokenizer.from_pretrained(repository, trust_remote_code=False)
+    backend = tokenizer.backend_tokenizer
+    if modules.lower_case:
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
     special = {role: token for role, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
-    # RoBERTa's positions start at 2.
-    longest = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
-    longest = longest if longest == tokenizer.model_max_length else longest - 2
-    vocabulary = Vocabulary(tokenizer.backend_tokenizer.to_str(), special, longest)
-    return TextEncoder(TextBackbone(model, pooling or usual, False), vocabulary, public.repository)
+    longest = modules.longest or tokenizer.model_max_length
+    positions = config.get("max_position_embeddings", 512)
+    if longest > positions:
+        longest = positions - 2  # RoBERTa's positions start at 2
+    return Vocabulary(backend.to_str(), special, longest)
