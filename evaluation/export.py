@@ -16,9 +16,7 @@ from torch import Tensor
 from ..common.errors import UserError, import_extra
 from ..common.files import deliver
 from ..models import networks, transformers_vision, vision
-from ..models.encoders.base import Encoder
 from ..models.encoders.images import ImageEncoder
-from ..models.encoders.text import TextEncoder
 
 # The first suffix is the one used inside a folder.
 SUFFIXES = {

@@ -58,7 +58,7 @@ def test_each_pooling_with_a_dense_layer(bert, tmp_path, pooling):
 
 def test_every_kind_of_layer_and_the_tokenizers_settings(bert, tmp_path):
     stages = [
-        modules.Transformer(bert, max_seq_length=9, do_lower_case=True),
+        modules.Transformer(bert),
         modules.Pooling(16, "mean"),
         modules.Normalize(),
         modules.Dense(16, 12, bias=False, activation_function=nn.GELU(), use_residual=True),
@@ -67,7 +67,10 @@ def test_every_kind_of_layer_and_the_tokenizers_settings(bert, tmp_path):
         modules.Dense(12, 6, activation_function=None),
         modules.Normalize(),
     ]
-    check_both_ways(library.SentenceTransformer(modules=stages, device="cpu"), tmp_path)
+    saved = tmp_path / "saved"
+    library.SentenceTransformer(modules=stages, device="cpu").save(str(saved), create_model_card=False)
+    (saved / "sentence_bert_config.json").write_text('{"max_seq_length": 9, "do_lower_case": true}')
+    check_both_ways(library.SentenceTransformer(str(saved), device="cpu"), tmp_path, source=saved)
 
 
 def test_what_cannot_be_read_is_refused_by_name(bert, tmp_path):
