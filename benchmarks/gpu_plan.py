@@ -29,7 +29,7 @@ PARTS = {
     "train": Part(["main-job", "simclr-imagenet", "simclr-cifar"], ["wheels", PHOTOS, CIFAR]),
     "kernels": Part(["tests", "colour", "losses", "swav-imagenet", "pipeline"], ["wheels", PHOTOS, "nvimagecodec"]),
     "accuracy": Part(
-        ["cifar-200-epochs", "imagenet-graph", "lewel", "graphs"], ["wheels", PHOTOS, CIFAR, "graphs", "interactions"]
+        ["cifar-200-epochs", "cuda-graph", "lewel", "graphs"], ["wheels", PHOTOS, CIFAR, "graphs", "interactions"]
     ),
 }
 
@@ -61,14 +61,14 @@ def _groups(on_gpu: bool, scratch: Path) -> dict[str, list[Check]]:
     return {
         "main-job": [benchmark("main-job", 240, "gpu_main_job", *tiny)],
         "simclr-imagenet": training("simclr-imagenet", 180, OURS, LIGHTLY, READY, LIGHTLY_COMPILED),
-        "simclr-cifar": training("simclr-cifar", 120, OURS, LIGHTLY, LIGHTLY_COMPILED, GRAPHED),
+        "simclr-cifar": training("simclr-cifar", 120, OURS, LIGHTLY, LIGHTLY_COMPILED),
         "tests": [Check("tests", tests, 180, needs_data=False)],
         "colour": [benchmark("colour", 60, "pipeline", "--cases", "colour chain", *quick)],
         "losses": [benchmark(case, 60, "losses", "--cases", case, *quick) for case in (QUEUE, SINKHORN)],
         "swav-imagenet": training("swav-imagenet", 240, OURS, LIGHTLY, READY, LIGHTLY_COMPILED),
         "pipeline": [benchmark("pipeline", 120, "pipeline", *loaders)],
         "cifar-200-epochs": [benchmark("cifar-200-epochs", 500, "accuracy", *accuracy, *quick)],
-        "imagenet-graph": training("simclr-imagenet", 200, GRAPHED),
+        "cuda-graph": training("simclr-cifar", 120, OURS, GRAPHED),
         "lewel": [benchmark("lewel", 120, "features", "--cases", "lewel", *quick)],
         "graphs": [benchmark("graphs", 240, "text_graph_speed", "--quick", "--cases", *GRAPH_CASES)],
     }
@@ -117,25 +117,31 @@ class Target(NamedTuple):
     kind: str = "target"  # only a target can be missed
 
 
-def _training_targets(case: str, times_lightly: float) -> list[Target]:
-    check = f"{case}: {OURS}"
-    over_lightly = partial(_training_ratio, case, OURS, [LIGHTLY, LIGHTLY_COMPILED])
-    rows = [Target(check, f"{case}: times the faster of lightly's loops", over_lightly, times_lightly)]
-    if case.endswith("imagenet"):
-        rows.append(
-            Target(check, f"{case}: share of ready-made views", partial(_training_ratio, case, OURS, [READY]), 0.95)
-        )
-        rows.append(Target(check, f"{case}: images a second", partial(_training_rate, case, OURS), 2500, "aim"))
-    else:
-        graph_gain = partial(_training_ratio, case, GRAPHED, [OURS])
-        rows.append(Target(check, f"{case}: one CUDA graph, times the default", graph_gain, 1, "break-even"))
-    return rows
+def _over_lightly(case: str, least: float) -> Target:
+    measure = partial(_training_ratio, case, OURS, [LIGHTLY, LIGHTLY_COMPILED])
+    return Target(f"{case}: {LIGHTLY}", f"{case}: times the faster of lightly's loops", measure, least)
+
+
+def _resnet50_targets(case: str) -> list[Target]:
+    share = partial(_training_ratio, case, OURS, [READY])
+    return [
+        _over_lightly(case, 2),
+        Target(f"{case}: {READY}", f"{case}: share of ready-made views", share, 0.95),
+        Target(f"{case}: {OURS}", f"{case}: images a second", partial(_training_rate, case, OURS), 2500, "aim"),
+    ]
 
 
 TARGETS = [
-    *_training_targets("simclr-imagenet", 2),
-    *_training_targets("swav-imagenet", 2),
-    *_training_targets("simclr-cifar", 3),
+    *_resnet50_targets("simclr-imagenet"),
+    *_resnet50_targets("swav-imagenet"),
+    _over_lightly("simclr-cifar", 3),
+    Target(
+        f"simclr-cifar: {GRAPHED}",
+        "simclr-cifar: one CUDA graph, times the default",
+        partial(_training_ratio, "simclr-cifar", GRAPHED, [OURS]),
+        1,
+        "break-even",
+    ),
     Target("cifar-200-epochs", "simclr-cifar: kNN after 200 epochs", _knn, 84.8, "lightly published"),
     Target("colour", "colour chain: times Kornia", partial(_kernel_ratio, "colour", "kornia"), 20),
     Target(QUEUE, "queue InfoNCE: times lightly", partial(_kernel_ratio, QUEUE, LIGHTLY), 3),
