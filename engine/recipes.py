@@ -48,10 +48,10 @@ def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The reverse of `nested`."""
+    """The reverse of `nested`. Below the top, an empty section is a value, as is a Kornia step without arguments."""
     result: dict[str, Any] = {}
     for key, value in settings.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and (value or not prefix):
             result |= flattened(value, f"{prefix}{key}.")
         else:
             result[f"{prefix}{key}"] = value

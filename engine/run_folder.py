@@ -5,32 +5,31 @@ import json
 import os
 import shutil
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Self
 
 import yaml
 
 from ..common.errors import UserError
-from ..common.files import WORK_PREFIX, refuse_existing, write_text
+from ..common.files import WORK_PREFIX, publish, refuse_existing, write_text
 from ..common.ownership import RECORD_FILE, RUN_FILES, is_run_file, is_run_folder
 from ..common.progress import say
 from ..common.tensor_files import is_own_tensor_file
 from ..evaluation.intervals import is_detail
 from ..models.encoders.base import WEIGHTS_FILE
-from .run_record import METRICS_FILE, read_metrics
+from .run_record import BEST_FILE, METRICS_FILE, read_metrics
 from .run_record import read_evaluations as read_evaluations
 from .run_record import record_evaluation as record_evaluation
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
-BEST_FILE = "best.safetensors"
 TRACE_FILE = "trace.json"
-BAD_FILES = "bad-files.txt"
-OUTPUTS = (BAD_FILES, "clusters.csv", "pictures.png")  # written after the last step
 LOCK_WAIT_SECONDS = 5  # for the processes of a killed launch to save and go
 
 
@@ -83,14 +82,21 @@ class RunFolder:
     def begin(self, step: int, record: dict[str, Any]) -> None:
         """Write down the run, and drop what is left of steps that are about to be repeated."""
         self._first_step = step + 1
+        earlier = json.loads((self.path / RECORD_FILE).read_bytes()) if is_run_folder(self.path) else {}
         self.update(record | {"finished": False})
-        settings = yaml.safe_dump(self.record["settings"], sort_keys=False, allow_unicode=True)
-        write_text(self.path / "config.yaml", settings, is_run_file)
+        self._write_config(earlier.get("settings"))
         self._rewrite_metrics([row for row in read_metrics(self.path) if row["step"] <= step])
         for unfinished in self.path.glob(f"checkpoints/{WORK_PREFIX}*"):
             shutil.rmtree(unfinished, ignore_errors=True)
         if step == 0:
             self._remove_best()
+
+    def _write_config(self, earlier_settings: object) -> None:
+        path = self.path / "config.yaml"
+        if path.is_file() and path.read_bytes() != _as_yaml(earlier_settings).encode():
+            say(f"{path} has been edited, and is left as it is. The run's settings are in {RECORD_FILE}.")
+        else:
+            write_text(path, _as_yaml(self.record["settings"]), is_run_file)
 
     def finish(self) -> None:
         self.update({"finished": True})
@@ -101,11 +107,18 @@ class RunFolder:
         if is_own_tensor_file(self.path / BEST_FILE):
             (self.path / BEST_FILE).unlink()
 
-    def remove_outputs(self) -> None:
-        """Those of an earlier try at finishing."""
-        for name in OUTPUTS:
-            refuse_existing(self.path / name, unless=is_run_file)
-            (self.path / name).unlink(missing_ok=True)
+    @contextmanager
+    def writing_outputs(self) -> Iterator[Path]:
+        """Give a folder whose files then move into the run's, where they replace those of an earlier try."""
+        with TemporaryDirectory(prefix=WORK_PREFIX, dir=self.path) as staging:
+            yield Path(staging)
+            for output in sorted(Path(staging).iterdir()):
+                self.update({"outputs": [*self.record.get("outputs", []), _signature(output)]})
+                publish(output, self.path / output.name, self._is_output)
+
+    def _is_output(self, path: Path) -> bool:
+        kept_no_signatures = "request" not in self.record  # version 0.1.0
+        return _signature(path) in self.record["outputs"] or (kept_no_signatures and is_run_file(path))
 
     @cached_property
     def board(self) -> "SummaryWriter":
@@ -139,3 +152,11 @@ class RunFolder:
                     self.board.add_scalar(name, value, step)
         except (OSError, UserError) as error:
             say(f"Cannot log step {step}: {error}")
+
+
+def _as_yaml(settings: object) -> str:
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+
+
+def _signature(path: Path) -> str:
+    return f"{path.name} {zlib.crc32(path.read_bytes()):08x}"

@@ -15,6 +15,7 @@ from ..common.progress import say
 from ..models.encoders.base import WEIGHTS_FILE, read_newest, read_stored_encoder, saved_steps
 from .config import Request
 
+BEST_FILE = "best.safetensors"  # until the run is finished
 METRICS_FILE = "metrics.jsonl"
 
 
@@ -40,6 +41,7 @@ class RunRecord(BaseModel):
     network: str | None = None  # a digest of the user's own module
     chunks: int | None = None
     finished: bool = True  # false while the scores or outputs are to come, though the weights may be there
+    outputs: list[str] = []  # the name and checksum of each file that was written after the last step
     seconds: dict[str, float] = {}
     starting_scores: dict[str, float] = {}
     scores: dict[str, float] = {}
@@ -64,9 +66,10 @@ def earlier_run(out: Path | None) -> RunRecord | None:
     if out is None:
         return None
     out = out.expanduser()
-    if is_run_folder(out) and (saved_steps(out) or (out / WEIGHTS_FILE).exists()):
-        return read_record(out)
-    return None
+    if not is_run_folder(out):
+        return None
+    has_saved = saved_steps(out) or any((out / name).exists() for name in (WEIGHTS_FILE, BEST_FILE))
+    return read_record(out) if has_saved else None
 
 
 def stored_fingerprint(out: Path | None) -> str | None:

@@ -7,7 +7,7 @@ from ...common.tensor_files import DamagedFile, is_own_tensor_file, read_tensors
 from ...methods import Output
 from ...models.encoders.base import WEIGHTS_FILE, load_strictly
 from ..checkpoints import Checkpoint
-from ..run_folder import BEST_FILE
+from ..run_record import BEST_FILE
 from .base import Hook, Run, listed
 
 
