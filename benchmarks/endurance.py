@@ -18,13 +18,14 @@ import torch
 from safetensors.torch import load_file
 
 import harness
-from viewmill.engine.run_folder import read_metrics
+from viewmill.engine.run_record import read_metrics
 
 LONGEST_LIFE = 0.6  # seconds of training before a kill, at most
 
 
 def start(ranks: int, *settings: Any) -> psutil.Popen:
-    command, variables = [sys.executable], os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    command: list[object] = [sys.executable]
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     if ranks > 1:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -45,10 +46,13 @@ def kill_all(process: psutil.Popen) -> None:
 
 def kills(data: Path, ranks: int, count: int, scratch: Path) -> dict[str, Any]:
     """MoCo, with a checkpoint every third step. Each kill comes at a random moment after training has resumed."""
-    steps, generator = 25 * count, random.Random(ranks)
+    steps = 25 * count
+    generator = random.Random(ranks)
     settings = ["--recipe", "moco-v2-tiny", "--data", data, "--steps", steps, "--batch-size", 64, "--threads", 1]
     settings += ["--checkpoint.steps", 3, "--monitor.evaluations", 0, "--monitor.every", 1, "--out"]
-    killed, straight, reached = scratch / f"killed{ranks}", scratch / f"straight{ranks}", []
+    killed = scratch / f"killed{ranks}"
+    straight = scratch / f"straight{ranks}"
+    reached: list[int] = []
     for _ in range(count):
         process = start(ranks, *settings, killed)
         while process.poll() is None and len(read_metrics(killed)) <= (reached[-1] if reached else 0):
@@ -82,31 +86,32 @@ def memory(data: Path, minutes: float, scratch: Path) -> dict[str, Any]:
         "--checkpoint.minutes",
         minutes / 30,
     ]
-    process, readings = start(1, *settings, "--out", scratch / "long"), []
+    process = start(1, *settings, "--out", scratch / "long")
+    readings = []
     try:
         for _ in range(30):
             time.sleep(2 * minutes)
             readings.append(round(process.memory_info().rss / 1e6))
     finally:
         kill_all(process)
+    rows = read_metrics(scratch / "long")
     return {
         "minutes": minutes,
-        "steps": len(rows := read_metrics(scratch / "long")) and rows[-1]["step"],
+        "steps": rows[-1]["step"] if rows else 0,
         "resident_mb": readings,
     }
 
 
 def main() -> None:
     options = harness.parser(__doc__, ["kills", "memory"], "cifar10/test").parse_args()
-    data, cases, results = (
-        options.data or harness.shared_images("cifar10") / "test",
-        options.cases or ["kills", "memory"],
-        {},
-    )
+    data = options.data or harness.shared_images("cifar10") / "test"
+    cases = options.cases or ["kills", "memory"]
+    results = {}
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         if "kills" in cases:
-            (few := scratch / "few").mkdir()  # short epochs, so that kills land all through them
+            few = scratch / "few"  # short epochs, so that kills land all through them
+            few.mkdir()
             for number, path in enumerate(sorted(path for path in data.rglob("*") if path.is_file())[:1000]):
                 shutil.copy(path, few / f"{number}{path.suffix}")
             for ranks in (1,) if options.quick else (1, 2):

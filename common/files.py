@@ -10,7 +10,6 @@ from tempfile import TemporaryDirectory
 
 from .errors import UserError
 
-PARTIAL_SUFFIX = ".partial"
 WORK_PREFIX = ".viewmill-"  # of every file and folder that holds unfinished work
 
 Proof = Callable[[Path], bool]  # true if viewmill wrote this file, and it is of the kind that is about to be written

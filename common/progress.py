@@ -22,8 +22,12 @@ def say(message: str) -> None:
 
 class Progress:
     def __init__(self, title: str, total: int, done: int = 0, shown: bool = True) -> None:
-        self._title, self._total, self._first, self._shown = title, total, done, shown
-        self._started = self._logged = time.monotonic()
+        self._title = title
+        self._total = total
+        self._first = done
+        self._shown = shown
+        self._started = time.monotonic()
+        self._logged = self._started
         self._bar = progress.Progress(
             progress.BarColumn(16),
             progress.TextColumn("{task.description}", markup=False),
@@ -47,6 +51,7 @@ class Progress:
         parts = f"{self._title} {done:,}/{self._total:,}", detail, f"{timedelta(seconds=round(left))} left"
         line = "  ".join(filter(None, parts))
         self._bar.update(self._task, completed=done, description=line)
-        if self._shown and (log or (self._bar.disable and now - self._logged >= LOG_SECONDS)):
+        is_due = self._bar.disable and now - self._logged >= LOG_SECONDS
+        if self._shown and (log or is_due):
             self._logged = now
             say(line)

@@ -9,12 +9,13 @@ from pydantic import TypeAdapter, ValidationError
 from ..common.errors import UserError
 from ..methods import Method, find_method
 from .config import Config
-from .explain import explain
+from .explain import dotted_keys, validated
 from .recipes import flattened, merged, nested, read_recipe
 from .resuming import FREE_SETTINGS, compare, other_recipe
 from .run_record import RunRecord, earlier_run
 from .tasks import find_task
 
+SHORTHANDS = ("lr", "image_size")
 SMALLEST_VIEW = 2
 
 
@@ -37,7 +38,9 @@ def load_config(
     config.request.keys = list(flattened(merged(chosen, flags)))
 
     earlier = earlier_run(config.out)
-    return (_resumed(config, method_class, earlier) if earlier else config), method_class
+    if earlier is not None:
+        config = _resumed(config, method_class, earlier)
+    return config, method_class
 
 
 def _expand_shorthands(flags: dict[str, Any], recipe: dict[str, Any], method: type[Method] | None) -> dict[str, Any]:
@@ -83,13 +86,9 @@ def _validate(settings: dict[str, Any], method: type[Method] | None) -> tuple[Co
         raise UserError("The recipe names no method. Add `method: {name: simclr}`, or `base: simclr-tiny`.")
     method = method or find_method(str(settings["method"]["name"]))
     config_class = find_task(method.domain).Config
-    section = "method."
-    try:
-        method_config = method.Config.model_validate(settings["method"])
-        section = ""
-        return config_class.model_validate(settings | {"method": method_config}), method
-    except ValidationError as error:
-        raise explain(error, section, config_class, method.Config, settings) from error
+    known = [*SHORTHANDS, *dotted_keys(config_class, settings), *dotted_keys(method.Config, {}, "method.")]
+    method_config = validated(method.Config, settings["method"], "method.", known)
+    return validated(config_class, settings | {"method": method_config}, known=known), method
 
 
 def _resumed(asked: Config, method: type[Method], earlier: RunRecord) -> Config:

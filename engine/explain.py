@@ -4,27 +4,36 @@ import difflib
 import inspect
 import json
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any, TypeGuard, get_args, get_origin
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeGuard, TypeVar, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
 from ..common.errors import UserError
 
-SHORTHANDS = ("lr", "image_size")
+Section = TypeVar("Section", bound=BaseModel)
+
 LONGEST_VALUE = 80
 COMMENT_COLUMN = 36
 
 
-def explain(
-    error: ValidationError, section: str, config: type[BaseModel], method: type[BaseModel], settings: Mapping[str, Any]
-) -> UserError:
-    """`section` is put before the keys that `error` names."""
-    known = [*SHORTHANDS, *_keys(config, settings), *_keys(method, {}, "method.")]
+def validated(
+    section: type[Section], values: Mapping[str, Any], prefix: str = "", known: Iterable[str] = ()
+) -> Section:
+    """Or a UserError, which names each key under `prefix`, and suggests the `known` keys near an unknown one."""
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        raise UserError(_faults(error, prefix, list(known))) from error
+    except (TypeError, OverflowError) as error:  # from a converter such as int(), which pydantic lets through
+        raise UserError(f"A setting has a value of the wrong kind: {error}.") from error
+
+
+def _faults(error: ValidationError, prefix: str, known: list[str]) -> str:
     lines = []
     for fault in error.errors():
-        key = section + ".".join(map(str, fault["loc"]))
+        key = prefix + ".".join(map(str, fault["loc"]))
         if fault["type"] == "extra_forbidden":
             lines.append(_unknown(_first_leaf(key, fault["input"]), known))
         elif fault["type"] == "missing":
@@ -33,7 +42,7 @@ def explain(
             lines.append(f"{key} cannot be {fault['input']!r:.{LONGEST_VALUE}}: {fault['msg']}.")
         else:
             lines.append(f"{fault['msg']}.")
-    return UserError("\n".join(lines))
+    return "\n".join(lines)
 
 
 def _first_leaf(key: str, value: object) -> str:
@@ -53,7 +62,7 @@ def _unknown(key: str, known: list[str]) -> str:
     return f"Unknown key {key!r}.{hint} `viewmill recipes NAME` shows a recipe's keys."
 
 
-def _keys(section: type[BaseModel], given: object, prefix: str = "") -> Iterator[str]:
+def dotted_keys(section: type[BaseModel], given: object, prefix: str = "") -> Iterator[str]:
     """Every dotted key. `given` has the names in a section whose names the recipe chooses, such as `views`."""
     for name, field in section.model_fields.items():
         inner_given = given.get(name) if isinstance(given, Mapping) else None
@@ -61,10 +70,10 @@ def _keys(section: type[BaseModel], given: object, prefix: str = "") -> Iterator
         if inner is None:
             yield prefix + name
         elif get_origin(field.annotation) is not dict:
-            yield from _keys(inner, inner_given, f"{prefix}{name}.")
+            yield from dotted_keys(inner, inner_given, f"{prefix}{name}.")
         elif isinstance(inner_given, Mapping):
             for entry in inner_given:
-                yield from _keys(inner, {}, f"{prefix}{name}.{entry}.")
+                yield from dotted_keys(inner, {}, f"{prefix}{name}.{entry}.")
 
 
 def _is_section(annotation: object) -> TypeGuard[type[BaseModel]]:

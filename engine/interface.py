@@ -6,19 +6,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 from torch import nn
 
 from ..common.devices import default_device
+from ..common.settings import Settings
 from ..evaluation.embedding import embed_data
 from ..evaluation.export import preprocessing_card
 from ..methods import Method
 from ..models.backbone import Backbone
 from ..models.encoders.images import ImageEncoder
 from ..models.encoders.loading import load_encoder
+from .config import Paths
 from .configure import load_config
+from .explain import validated
+from .inference import open_for_inference
 from .loop import Training
 
 Data = str | Path | Sequence[str | Path]  # one path, or several
+
+
+class DataPaths(Settings):
+    data: Paths = Field(min_length=1)
+    """What to embed."""
 
 
 class Embedded(NamedTuple):
@@ -57,7 +67,18 @@ def load_backbone(run: str | Path, network: nn.Module | None = None) -> Backbone
     return encoder.backbone.eval()
 
 
-def embed(run: str | Path, data: str | Path, network: nn.Module | None = None) -> Embedded:
-    """The features of every readable image, or of each sentence, graph, node, user or item; and their names."""
-    features, names = embed_data(load_encoder(run, network=network), Path(data), default_device())
+def embed(
+    run: str | Path,
+    data: Data,
+    network: nn.Module | None = None,
+    value_range: tuple[float, float] | None = None,
+    no_data: float | None = None,
+) -> Embedded:
+    """The features of every readable image, or of each sentence, graph, node, user or item; and their names.
+
+    For deep images, `value_range` gives the values of black and white, and `no_data` that of missing pixels.
+    """
+    paths = validated(DataPaths, {"data": data}).data
+    encoder = open_for_inference(run, network=network, value_range=value_range, no_data=no_data)
+    features, names = embed_data(encoder, paths, default_device())
     return Embedded(features.cpu().numpy(), names)

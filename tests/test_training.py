@@ -336,11 +336,6 @@ def test_deep_images_train_and_export_with_their_own_statistics(tmp_path, capsys
     assert 60 < np.median(Image.open(tmp_path / "views.png").crop((4, 4, 100, 800))) < 200
 
 
-def test_floating_point_sets_are_refused(tmp_path):
-    tifffile.imwrite(tmp_path / "a.tif", np.zeros((8, 8), np.float32))
-    assert "floating-point" in refusal(*train_words(tmp_path, tmp_path / "run"))
-
-
 def test_your_own_backbone_and_method(folder, tmp_path):
     class Agree(api.Method):
         class Config(api.MethodConfig):

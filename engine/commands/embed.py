@@ -8,7 +8,7 @@ from .options import add_encoder, open_encoder
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     add_encoder(parser)
-    parser.add_argument("--data", type=Path, required=True, metavar="PATH")
+    parser.add_argument("--data", type=Path, required=True, action="append", metavar="PATH", help="may be repeated")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz")
     parser.add_argument("--block", type=int, help="pool this block, counted from 1, instead of the output")
 
@@ -22,7 +22,7 @@ def run(options: argparse.Namespace) -> None:
 
     refuse_existing(options.out)
     encoder = open_encoder(options)
+    embeddings, names = embed_data(encoder, options.data, default_device(), options.block)
     with replacing(options.out) as partial, partial.open("wb") as file:
-        embeddings, names = embed_data(encoder, options.data, default_device(), options.block)
         np.savez(file, embeddings=embeddings.cpu().numpy(), names=np.array(names))
     print(f"{options.out}: {len(names):,} × {embeddings.shape[1]}")

@@ -2,9 +2,12 @@
 
 import argparse
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...common.errors import UserError
+
+if TYPE_CHECKING:  # torch is imported only once a command runs
+    from ...models.encoders.base import Encoder
 
 # Taken as typed: YAML would read a folder named 007 or `no` as something else.
 TEXT_SETTINGS = ("data", "val", "out", "weights", "backbone", "columns", "labels", "synonyms", "stop_words")
@@ -30,12 +33,20 @@ def add_encoder(parser: argparse.ArgumentParser, images: bool = True) -> None:
     if images:
         parser.add_argument("--backbone", default="", metavar="NAME", help="for weights that viewmill did not write")
         parser.add_argument("--size", type=positive, metavar="PIXELS", help="of the images (default: as in training)")
+        parser.add_argument(
+            "--value-range",
+            metavar="BLACK,WHITE",
+            help="of deep images, such as --value-range=-1000,400 (default: the weights', or measured)",
+        )
+        parser.add_argument("--no-data", type=float, metavar="VALUE", help="marks missing pixels")
 
 
-def open_encoder(options: argparse.Namespace) -> Any:
-    from ...models.encoders.loading import load_encoder
+def open_encoder(options: argparse.Namespace) -> "Encoder":
+    from ..inference import open_for_inference
 
-    return load_encoder(options.encoder, backbone=options.backbone, size=options.size)
+    return open_for_inference(
+        options.encoder, options.backbone, options.size, value_range=options.value_range, no_data=options.no_data
+    )
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
