@@ -10,7 +10,7 @@ from ..common.errors import UserError
 from ..methods import Method, find_method
 from .config import Config
 from .explain import dotted_keys, validated
-from .recipes import flattened, merged, nested, read_recipe
+from .recipes import flattened, layered, merged, nested, read_recipe
 from .resuming import FREE_SETTINGS, compare, other_recipe
 from .run_record import RunRecord, earlier_run
 from .tasks import find_task
@@ -33,7 +33,7 @@ def load_config(
         settings["method"] = {"name": method.__name__}
         chosen["method"] = {"name": method.__name__}
     flags = _expand_shorthands(nested(overrides or {}), settings, method)
-    config, method_class = _validate(merged(settings, flags), method)
+    config, method_class = _validate(layered(settings, flags), method)
     config.request.recipes = found.built_in
     config.request.keys = list(flattened(merged(chosen, flags)))
 
@@ -56,7 +56,7 @@ def _expand_shorthands(flags: dict[str, Any], recipe: dict[str, Any], method: ty
         flags = merged({"optimiser": {"lr": rate}}, flags)
     if "image_size" in flags:
         size = flags.pop("image_size")
-        config, method_class = _validate(merged(recipe, flags), method)
+        config, method_class = _validate(layered(recipe, flags), method)
         if method_class.domain != "images":
             raise UserError("--image-size is for recipes that train on images.")
         flags = merged({"views": _scaled_views(config.model_dump()["views"], size)}, flags)

@@ -36,6 +36,14 @@ def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
+def layered(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """One recipe, or the flags, laid over another. A new network does not inherit the options of the old one."""
+    inherited = dict(under)
+    if any(over.get(key) not in (None, under.get(key)) for key in ("backbone", "weights")):
+        inherited.pop("backbone_options", None)
+    return merged(inherited, over)
+
+
 def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
     """{"a.b": 1} as {"a": {"b": 1}}."""
     result: dict[str, Any] = {}
@@ -99,12 +107,12 @@ def read_recipe(name: str | Path, beside: Path = Path(), above: tuple[Path, ...]
     recipe = Recipe()
     for base_name in bases if isinstance(bases, list) else [bases]:
         base = read_recipe(base_name, path.parent, (*above, path))
-        recipe.settings = merged(recipe.settings, base.settings)
-        recipe.own_settings = merged(recipe.own_settings, base.own_settings)
+        recipe.settings = layered(recipe.settings, base.settings)
+        recipe.own_settings = layered(recipe.own_settings, base.own_settings)
         recipe.built_in += base.built_in
-    recipe.settings = merged(recipe.settings, nested(lines))
+    recipe.settings = layered(recipe.settings, nested(lines))
     if path.is_relative_to(BUILT_IN):
         recipe.built_in = [path.stem]
     else:
-        recipe.own_settings = merged(recipe.own_settings, nested(lines))
+        recipe.own_settings = layered(recipe.own_settings, nested(lines))
     return recipe

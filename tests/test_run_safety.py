@@ -250,9 +250,7 @@ def test_embed_never_writes_non_finite_features(folder, whole, tmp_path):
     tensors, description = read_tensors(whole / "backbone.safetensors")
     huge = {name: value * 1e30 if value.ndim == 4 else value for name, value in tensors.items()}
     write_tensors(tmp_path / "huge.safetensors", huge, description)
-    assert "non-finite" in refusal(
-        "embed", tmp_path / "huge.safetensors", "--data", folder, "--out", tmp_path / "x.npz"
-    )
+    assert "diverged" in refusal("embed", tmp_path / "huge.safetensors", "--data", folder, "--out", tmp_path / "x.npz")
     assert not (tmp_path / "x.npz").exists()
 
 

@@ -65,6 +65,18 @@ def test_lr_and_image_size():
         load_config("simclr-tiny", {"lr": 1, "optimiser.lr": 2})
 
 
+def test_another_backbone_does_not_inherit_the_recipes_options(tmp_path):
+    (tmp_path / "mine.yaml").write_text("base: simclr-tiny\nbackbone: test_vit\nbackbone_options: {depth: 1}\n")
+    (tmp_path / "other.yaml").write_text("base: mine.yaml\nbackbone: resnet18\n")
+    for recipe, flags, options in [
+        ("mine.yaml", {"backbone": "test_vit", "backbone_options.num_heads": 1}, {"depth": 1, "num_heads": 1}),
+        ("mine.yaml", {"backbone": "resnet18"}, {}),
+        ("mine.yaml", {"weights": "runs/a"}, {}),
+        ("other.yaml", {}, {}),
+    ]:
+        assert load_config(tmp_path / recipe, flags)[0].backbone_options == options
+
+
 def test_data_may_be_repeated():
     options, _ = build_parser().parse_known_args(["train", "--recipe", "simclr-tiny", "--data", "a", "--data=b"])
     assert [path.name for path in load_config(options.recipe, {"data": options.data})[0].data] == ["a", "b"]

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ...common.errors import UserError
@@ -12,6 +11,7 @@ from .base import Hook, Run
 
 MOST_SKIPPED_IN_A_ROW = 50
 MOST_SKIPPED_AT_THE_END = 3
+CHECKED_SAMPLES = 16
 
 
 class Diverged(UserError):
@@ -25,12 +25,6 @@ class DivergenceCheck(Hook):
         self._skipped: dict[int, Tensor] = {}  # the count after each of the last few steps
         self._healthy_step = run.step
         self._skipped_when_healthy = 0
-        self._inputs: Any = None
-        self._tap = run.stepper.method.backbone.register_forward_pre_hook(self._keep_inputs)
-
-    def _keep_inputs(self, backbone: nn.Module, arguments: tuple[Any, ...]) -> None:
-        if backbone.training and arguments and self.run.step + 1 == self.run.last_step:
-            self._inputs = arguments[0]
 
     def on_start(self) -> None:
         self._skipped_when_healthy = int(self.run.stepper.skipped)
@@ -44,7 +38,7 @@ class DivergenceCheck(Hook):
             self._check_streak()
         if run.step == run.last_step:
             self._check_last_steps()
-            self._check_features()
+            self._check_features(batch)
 
     def _check_streak(self) -> None:
         skipped = int(self.run.stepper.skipped)
@@ -60,16 +54,13 @@ class DivergenceCheck(Hook):
         if before is not None and self.run.stepper.skipped - before == MOST_SKIPPED_AT_THE_END:
             raise Diverged(f"it ended in {MOST_SKIPPED_AT_THE_END} or more steps with a non-finite gradient")
 
-    def _check_features(self) -> None:
+    def _check_features(self, batch: Any) -> None:
         """No gradient has yet said anything about the last update, or about evaluation mode."""
-        overflows = False
-        if self._inputs is not None:
-            backbone = self.run.stepper.method.backbone
+        backbone = self.run.task.backbone
+        values = [parameter.detach() for parameter in backbone.parameters()]
+        if hasattr(batch.stacks[0], "split"):  # a recommender's views are not samples
             with evaluating(backbone), self.run.accelerator.autocast():
-                features = backbone(self._inputs)
-            overflows = not torch.linalg.vector_norm(features.float(), dim=-1).isfinite().all()
+                values.append(backbone(batch.stacks[0].split(CHECKED_SAMPLES)[0]).float())
+        overflows = not nn.utils.get_total_norm(values).isfinite()
         if self.run.hosts.all_reduce_max(overflows)[0]:
-            raise Diverged("its last weights give non-finite features")
-
-    def close(self) -> None:
-        self._tap.remove()
+            raise Diverged("its last weights, or the features that they give, overflow")
