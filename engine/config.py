@@ -7,6 +7,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
+    JsonValue,
     NonNegativeInt,
     PlainSerializer,
     PositiveFloat,
@@ -17,13 +18,10 @@ from pydantic import (
 
 from ..common.settings import Settings, Share
 from ..methods import MethodConfig
+from ..pipelines.tables.words import column_names
 from .checkpoints import Saving
 from .monitors import Monitoring
 from .optimisers import Continuing, Optimising
-
-
-def _split_names(names: object) -> object:
-    return names.split(",") if isinstance(names, str) else names
 
 
 def _as_several(paths: object) -> object:
@@ -38,7 +36,7 @@ def _as_one_if_alone(paths: tuple[Path, ...]) -> str | list[str] | None:
     return str(paths[0]) if paths else None
 
 
-Columns = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
+Columns = Annotated[tuple[str, ...], BeforeValidator(column_names)]
 Paths = Annotated[tuple[Path, ...], BeforeValidator(_as_several), PlainSerializer(_as_one_if_alone)]
 
 
@@ -88,6 +86,8 @@ class Config(Settings):
     """Take a few steps, say how much memory and time the run needs, and keep nothing."""
     backbone: str = ""
     """The network to train."""
+    backbone_options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Arguments for the library that builds the backbone, such as drop_path_rate. They are kept with the weights."""
     weights: str | None = None
     """Weights to start from: a public model's name, a run, or a weights file."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"

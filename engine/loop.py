@@ -41,11 +41,12 @@ class Training:
     def __init__(self, config: Config, method_class: type[Method], network: nn.Module | None = None) -> None:
         if not config.data:
             raise UserError("--data is required.")
-        if config.out is None and not config.dry_run:
-            raise UserError("--out is required.")
         self.config = config
         self._trial_folder = tempfile.TemporaryDirectory() if config.dry_run else None
-        self.folder = RunFolder(Path(self._trial_folder.name if self._trial_folder else config.out or "").expanduser())
+        out = self._trial_folder.name if self._trial_folder else config.out
+        if out is None:
+            raise UserError("--out is required.")
+        self.folder = RunFolder(Path(out).expanduser())
         self.accelerator, self.precision = start_accelerator(config)
         self.hosts = HostGroup()
         torch.manual_seed(config.seed)
@@ -131,6 +132,7 @@ class Training:
                 hook.after_step(batch, output)
             if run.step == run.last_step:
                 break
+            del batch, output  # the next batch can then take their memory
         for hook in self._hooks:
             hook.on_end()
 

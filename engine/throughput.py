@@ -43,6 +43,7 @@ class Throughput:
             self._waited += time.perf_counter() - asked
             self._steps += 1
             yield batch
+            del batch  # the next one can then take its memory
             asked = time.perf_counter()
 
     @contextmanager
