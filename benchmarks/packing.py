@@ -27,7 +27,8 @@ from viewmill.pipelines.images.sources.pack import PackLayout
 from viewmill.pipelines.images.views import View
 from viewmill.pipelines.order import Order
 
-SHORT_SIDE, QUALITY = 256, 90
+SHORT_SIDE = 256
+QUALITY = 90
 
 
 class ForFfcv:
@@ -71,17 +72,19 @@ def against_ffcv(data: Path, entries: int, rounds: int, scratch: Path) -> tuple[
         f"{OURS}, .beton": lambda: ours(paths[f"{OURS}, .beton"], "beton"),
         "ffcv": theirs,
     }
-    return harness.compare(calls, rounds, entries), {
-        name: open_source(path).sizes().mean() for name, path in paths.items()
-    }
+    figures = harness.compare(calls, rounds, entries)
+    return figures, {name: open_source(path).sizes().mean() for name, path in paths.items()}
 
 
 class Copies(Source):
     """One small JPEG under many names."""
 
     def __init__(self, count: int) -> None:
-        self.path, self.classes, self.labels = Path(), [], np.full(count, -1, np.int32)
-        Image.radial_gradient("L").convert("RGB").resize((16, 16)).save(file := io.BytesIO(), "JPEG", optimize=True)
+        self.path = Path()
+        self.classes = []
+        self.labels = np.full(count, -1, np.int32)
+        file = io.BytesIO()
+        Image.radial_gradient("L").convert("RGB").resize((16, 16)).save(file, "JPEG", optimize=True)
         self._data = file.getvalue()
 
     def name(self, image: int) -> str:
@@ -96,16 +99,20 @@ class Copies(Source):
 
 def large_pack(count: int, steps: int, scratch: Path) -> dict[str, Any]:
     """Memory is the growth of the process's private pages, after the first steps of each of five epochs."""
-    write_records(Copies(count), path := scratch / "large.pack", PackLayout(), Record, "", Workers(1))
+    path = scratch / "large.pack"
+    write_records(Copies(count), path, PackLayout(), Record, "", Workers(1))
 
     def private() -> float:
         harness.extra_memory(lambda: None)  # hands freed pages back
         memory = psutil.Process().memory_info()
         return (memory.rss - memory.shared) / 1e6
 
-    before, started = private(), time.perf_counter()
+    before = private()
+    started = time.perf_counter()
     source = open_source(path)
-    opening, order, memory = time.perf_counter() - started, Order(count, 256, seed=0), []
+    opening = time.perf_counter() - started
+    order = Order(count, 256, seed=0)
+    memory = []
     feed = ImageFeed(source, [View(size=32, count=2)], IMAGENET, torch.device("cpu"))
     for epoch in range(5):
         for _ in islice(feed.batches(order, range(epoch * order.steps_per_epoch, sys.maxsize)), steps):
@@ -116,7 +123,9 @@ def large_pack(count: int, steps: int, scratch: Path) -> dict[str, Any]:
 
 def main() -> None:
     options = harness.parser(__doc__, ["writing", "large"], "photos").parse_args()
-    cases, results, more = options.cases or ["writing", "large"], {}, {}
+    cases = options.cases or ["writing", "large"]
+    results = {}
+    more = {}
     with tempfile.TemporaryDirectory() as scratch:
         if "large" in cases:
             more["large_pack"] = large_pack(

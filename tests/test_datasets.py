@@ -21,7 +21,7 @@ from viewmill.pipelines.images.reader import Reader
 from viewmill.pipelines.images.sources import open_dataset, open_source, own_files
 from viewmill.pipelines.images.sources import pack as pack_format
 from viewmill.pipelines.images.sources.folder import Files
-from viewmill.pipelines.images.sources.resuming import open_for_run
+from viewmill.pipelines.images.sources.resuming import as_first_read
 from viewmill.pipelines.randomness import sample_ids
 
 
@@ -264,9 +264,10 @@ def test_a_run_that_took_splits_for_classes_goes_on_as_it_began(tmp_path):
     checksum = zlib.crc32("\0".join(["test", "train", *names]).encode() + numbers)
     for data in files:
         checksum ^= zlib.crc32(data)
-    dataset, accepted = open_for_run([tmp_path], None, f"{checksum:08x}")
-    assert (dataset.train.names(), dataset.train.classes, accepted) == (names, ["test", "train"], f"{checksum:08x}")
-    assert open_for_run([tmp_path], None, f"{checksum ^ 1:08x}")[1] is None
+    dataset = open_dataset(tmp_path)
+    source = as_first_read(dataset, [tmp_path], f"{checksum:08x}")
+    assert (source.names(), source.classes) == (names, ["test", "train"])
+    assert as_first_read(dataset, [tmp_path], f"{checksum ^ 1:08x}") is None
 
 
 def test_a_folder_that_vanishes_is_not_taken_for_bad_files(tmp_path):

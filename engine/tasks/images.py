@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -17,13 +17,17 @@ from ...models.encoders.base import evaluating
 from ...models.encoders.images import ImageEncoder, load_image_encoder, starting_weights
 from ...models.memory import scoring_batch_size
 from ...pipelines.batch import Batch
-from ...pipelines.images.sources.resuming import describe_change, open_for_run
+from ...pipelines.images.sources import open_dataset
+from ...pipelines.images.sources.resuming import as_first_read, describe_change
 from ...pipelines.images.views import by_resolution
 from ...pipelines.order import Order, Sweep
 from ..run_record import stored_fingerprint
 from .base import BatchMemory, Task
 from .image_scores import ImageScorer
 from .image_settings import ImageConfig, open_feed, preprocessing_for, settled_preprocessing
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
 
 class ImageTask(Task):
@@ -36,21 +40,25 @@ class ImageTask(Task):
     ) -> None:
         super().__init__(config, device, dtype, network)
         stored = stored_fingerprint(config.out.expanduser()) if config.out else None
-        self.dataset, self._fingerprint = open_for_run(config.data, config.val, stored)
-        self.source = self.dataset.train
+        self.dataset = open_dataset(config.data, config.val)
+        self.dataset.train.require_random_access()
+        earlier = as_first_read(self.dataset, config.data, stored)
+        self.source = earlier or self.dataset.train
+        self._fingerprint = stored if earlier else None
         self.samples = len(self.source)
         self.labels = torch.tensor(self.source.labels)
         self.views = tuple(each.count for each in by_resolution(config.views.values()))
-        self._scorer = ImageScorer(self.source, self.dataset.val)
+        self._scorer = ImageScorer(self.dataset.train, self.dataset.val)
 
         wanted = preprocessing_for(config, self.source)
         start = starting_weights(config.weights, config.backbone)
         if start:
-            self.encoder = load_image_encoder(start, wanted, config.backbone, network)
+            self.encoder = load_image_encoder(start, wanted, config.backbone, network, options=config.backbone_options)
             self.encoder.preprocessing = settled_preprocessing(config, self.encoder.preprocessing)
             self.backbone.pretrained = True
         else:
-            self.encoder = ImageEncoder.untrained(network or config.backbone or "resnet18", wanted)
+            backbone = network or config.backbone or "resnet18"
+            self.encoder = ImageEncoder.untrained(backbone, wanted, config.backbone_options)
         sizes = {view.scaled(scale).size for view in config.views.values() for scale in config.ramp.scales()}
         self.encoder.with_front(config.front).check_sizes(sizes)
         self.scoring_batch: int | None = None
@@ -63,8 +71,11 @@ class ImageTask(Task):
         return self.dataset.val is not None
 
     def describe(self) -> str:
-        pixel_format = self.encoder.preprocessing.format
-        return f"{self.dataset.account()}\nPixels: {pixel_format}; backbone {self.encoder.architecture.name}"
+        lines = [self.dataset.account()]
+        if self.samples != len(self.dataset.train):
+            lines.append(f"This run began on all {self.samples:,} images, so it goes on training on all of them.")
+        lines.append(f"Pixels: {self.encoder.preprocessing.format}; backbone {self.encoder.architecture.name}")
+        return "\n".join(lines)
 
     def fingerprint(self) -> str:
         self._fingerprint = self._fingerprint or self.source.fingerprint()
@@ -141,10 +152,10 @@ class ImageTask(Task):
         write_clusters(run / "clusters.csv", self.source, clusters, self.feed.reader.bad)
         return {f"cluster_{name}": value for name, value in self._cluster_scores(clusters, final=True).items()}
 
-    def evaluate(self, samples: int, board: Any) -> dict[str, float]:
+    def evaluate(self, samples: int, board: "SummaryWriter | None") -> dict[str, float]:
         return self._scorer.evaluate(self.encoder, self.device, samples, board)
 
-    def show(self, batch: Batch, board: Any) -> None:
+    def show(self, batch: Batch, board: "SummaryWriter") -> None:
         columns = [displayable(view[:8], self.encoder.preprocessing) for view in batch.views]
         board.add_image("views", np.asarray(contact_sheet(columns)), 1, dataformats="HWC")
 

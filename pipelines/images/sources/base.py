@@ -60,6 +60,7 @@ class Source(ABC):
     sequential = False  # quick to read only in order and from one thread, so it is packed before training
     splits: NDArray[np.int8] | None = None  # each image's Split, if the set has splits
     left_out: Mapping[str, list[str]] = MappingProxyType({})  # by reason, the names of what was given but is not here
+    stored_checksum: int | None = None  # of every image, if the source keeps one
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -87,13 +88,17 @@ class Source(ABC):
             raise UserError(f"Shards are only read in order. Convert them first: viewmill pack {self.path} data.pack")
 
     def fingerprint(self) -> str:
-        """Checksums of the names and labels, of the sizes, and of a sample's content. Moving the data keeps it."""
+        """Checksums of the names and labels, of the sizes, and of the content. Moving the data keeps it."""
         sizes = self.sizes()
+        content = self._sample_checksum(sizes) if self.stored_checksum is None else self.stored_checksum
+        parts = zlib.crc32(self.names_and_labels()), zlib.crc32(sizes.tobytes()), content
+        return "-".join(f"{part:08x}" for part in parts)
+
+    def _sample_checksum(self, sizes: NDArray[np.int64]) -> int:
         affordable = int(CHECKED_BYTES / max(sizes.mean(), 1))
         sample = sample_ids(len(self), min(max(affordable, FEWEST_CHECKED), MOST_CHECKED))
         checksums = [each if isinstance(each, int) else 0 for _, each in self.map(zlib.crc32, sample, Workers())]
-        parts = self.names_and_labels(), sizes.tobytes(), np.array(checksums, np.uint32).tobytes()
-        return "-".join(f"{zlib.crc32(part):08x}" for part in parts)
+        return zlib.crc32(np.array(checksums, np.uint32).tobytes())
 
     def names_and_labels(self) -> bytes:
         return os.fsencode("\0".join([*self.classes, *self.names()])) + self.labels.tobytes()
@@ -144,11 +149,16 @@ class Subset(Source):
         self.sequential = whole.sequential
         self.splits = None if whole.splits is None else whole.splits[ids]
         self.left_out = whole.left_out
+        self.stored_checksum = whole.stored_checksum
         self._whole = whole
         self._ids = ids
 
     def name(self, image: int) -> str:
         return self._whole.name(int(self._ids[image]))
+
+    def names(self) -> list[str]:
+        names = self._whole.names()
+        return [names[image] for image in self._ids.tolist()]
 
     def read(self, image: int) -> bytes:
         return self._whole.read(int(self._ids[image]))

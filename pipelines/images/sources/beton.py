@@ -66,9 +66,12 @@ class Beton(RecordFile):
 
         note = self._read_note(table)
         self._names = note["names"] if note else None
+        self._read_labels(rows, kinds, note)
+
+    def _read_labels(self, rows: NDArray[np.void], kinds: list[int], note: Note | None) -> None:
         integers = [at for at, kind in enumerate(kinds) if kind == INTEGER]
         integers.sort(key=lambda at: self.fields[at] != "label")
-        values = rows[f"f{integers[0]}"] if integers else np.full(count, UNLABELLED)
+        values = rows[f"f{integers[0]}"] if integers else np.full(len(rows), UNLABELLED)
         known = np.arange(len(note["classes"])) if note else np.unique(values[values >= 0])
         self.read_description(note or {"classes": [str(value) for value in known], "splits": []})
         self.labels = np.where(values >= 0, np.searchsorted(known, values), UNLABELLED).astype(np.int32)
@@ -79,11 +82,8 @@ class Beton(RecordFile):
         order = np.argsort(allocations["offset"])
         positions = np.searchsorted(allocations["offset"][order], offsets).clip(max=len(order) - 1)
         found = allocations[order[positions]]
-        if (
-            (found["offset"] != offsets).any()
-            or (found["size"] > table).any()
-            or (offsets + found["size"] > table).any()
-        ):
+        overruns = (found["size"] > table) | (offsets + found["size"] > table)  # the sum alone may wrap round
+        if (found["offset"] != offsets).any() or overruns.any():
             raise self.damaged("its allocation table does not match its images")
         return found["size"].astype(np.int64)
 
@@ -93,8 +93,9 @@ class Beton(RecordFile):
             return None
         if version > NOTE_VERSION:
             raise UserError(f"{self.path} was written by a newer viewmill (version {version}). Upgrade this one.")
+        compressed = self.bytes_at(table - NOTE_END.size - size, size)
         try:
-            return json.loads(zlib.decompress(self.bytes_at(max(table - NOTE_END.size - size, 0), size)))
+            return json.loads(zlib.decompress(compressed))
         except zlib.error as error:
             raise self.damaged("its list of names is unreadable") from error
 

@@ -96,7 +96,7 @@ class Pack(RecordFile):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        magic, version, self._crc, count, self._index_start, name_bytes, length = HEADER.unpack(
+        magic, version, checksum, count, self._index_start, name_bytes, length = HEADER.unpack(
             self.bytes_at(0, HEADER.size)
         )
         if magic != MAGIC or version == 0:
@@ -105,8 +105,9 @@ class Pack(RecordFile):
             raise UserError(f"{path} is a pack of version {version}; this viewmill reads up to {VERSION}. Upgrade it.")
         if length != self.length:
             raise self.damaged(f"it has {self.length:,} bytes where {length:,} were written")
-        if _checksum(self.chunks(self._index_start, length - self._index_start), count, name_bytes) != self._crc:
+        if _checksum(self.chunks(self._index_start, length - self._index_start), count, name_bytes) != checksum:
             raise self.damaged("its index fails its checksum")
+        self.stored_checksum = checksum
         self.labels = self.table(self._index_start, count, INDEX, "label")
         self._names_start = self._index_start + count * INDEX.itemsize
         names_end = self._names_start + name_bytes
@@ -137,7 +138,7 @@ class Pack(RecordFile):
 
     def fingerprint(self) -> str:
         """The index's checksum covers every record, but not labels that were changed after opening."""
-        return f"{self._crc:08x}" if self.classes == self._stored_classes else super().fingerprint()
+        return f"{self.stored_checksum:08x}" if self.classes == self._stored_classes else super().fingerprint()
 
 
 def _checksum(parts: Iterable[bytes], count: int, name_bytes: int) -> int:

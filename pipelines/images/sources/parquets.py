@@ -96,8 +96,9 @@ def _image_column(shard: Path, schema: "Schema") -> str:
 
 def _labels(shard: Path, file: "ParquetFile", chosen: str | None) -> list[str | None]:
     schema = file.schema_arrow
-    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    class_names = {name: entry["names"] for name, entry in described.items() if "names" in entry}
+    description = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = description.get("info", {}).get("features", {})
+    class_names = {name: entry["names"] for name, entry in features.items() if "names" in entry}
     if chosen and chosen not in schema.names:
         raise UserError(f"{shard} has no column {chosen!r}. Its columns: {', '.join(schema.names)}.")
     columns = [chosen] if chosen else [name for name in schema.names if name.lower() in ("label", "labels")]

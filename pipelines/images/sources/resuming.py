@@ -4,14 +4,13 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from ....common.errors import UserError
 from ....common.workers import Workers
 from ...randomness import sample_ids
 from .base import Source, is_image_name
-from .dataset import Dataset, open_dataset
+from .dataset import Dataset
 from .folder import Files, walk
 from .labels import folder_labels
-from .opening import existing_paths, open_file
+from .opening import open_file
 from .pack import Pack
 
 CHANGES = ("images were added, removed, renamed or relabelled", "files changed in size", "files changed in content")
@@ -25,38 +24,23 @@ def describe_change(stored: str, current: str) -> str:
     return "other names, labels or contents" + (f": {changes[0]}" if is_comparable and changes else "")
 
 
-def open_for_run(paths: Sequence[Path], val: Path | None, stored: str | None) -> tuple[Dataset, str | None]:
-    """The data for a new run, or for one that `stored` a fingerprint. That comes back if it was found to hold."""
-    dataset = open_dataset(paths, val)
-    if stored is None or "-" in stored or len(paths) > 1:
-        return dataset, None
-    if isinstance(dataset.train, Pack) and dataset.train.fingerprint() == stored:
-        return dataset, None
-    earlier = _as_first_read(paths[0], val, stored)
-    return (earlier, stored) if earlier else (dataset, None)
-
-
-def _as_first_read(path: Path, val: Path | None, stored: str) -> Dataset | None:
-    """The data as version 0.1.0 read it, if it still has the one-part fingerprint that this version stored.
+def as_first_read(dataset: Dataset, paths: Sequence[Path], stored: str | None) -> Source | None:
+    """The images that a run of version 0.1.0 began on, if they still have the one-part fingerprint that it stored.
 
     Such a run took every image below a folder, with the first folders as its classes. It can only go on with the
     same images in the same order.
     """
-    try:
-        train = _plain(path)
-    except UserError:
+    if stored is None or "-" in stored or len(paths) > 1:
         return None
-    if not len(train) or _one_part_fingerprint(train) != stored:
-        return None
-    return Dataset(train, _plain(val) if val else None, "--val")
-
-
-def _plain(where: Path) -> Source:
-    (path,) = existing_paths(where)
-    if not path.is_dir():
-        return open_file(path, None)
-    names = list(walk(str(path), is_image_name))
-    return Files(path, path, names, folder_labels(names))
+    if isinstance(dataset.train, Pack) and dataset.train.fingerprint() == stored:
+        return dataset.train
+    path = paths[0].expanduser()
+    if path.is_dir():
+        names = list(walk(str(path), is_image_name))
+        source: Source = Files(path, path, names, folder_labels(names))
+    else:
+        source = open_file(path, None)
+    return source if _one_part_fingerprint(source) == stored else None
 
 
 def _one_part_fingerprint(source: Source) -> str:
