@@ -67,6 +67,15 @@ def test_damage_is_refused_with_its_place(tmp_path, files):
             open_source(path)
 
 
+def test_a_long_name_that_was_blanked_is_refused(tmp_path):
+    name = "x" * 120 + ".jpg"
+    with tarfile.open(tmp_path / "0.tar", "w", format=tarfile.GNU_FORMAT) as archive:
+        archive.addfile(tarfile.TarInfo(name))
+    (tmp_path / "0.tar").write_bytes((tmp_path / "0.tar").read_bytes().replace(name.encode(), bytes(len(name))))
+    with pytest.raises(UserError, match="has lost its name"):
+        open_source(tmp_path / "0.tar")
+
+
 def mutated(whole, generator):
     at = int(generator.integers(len(whole)))
     length = int(generator.integers(1, 700))

@@ -110,6 +110,8 @@ def _list_members(shard: Path) -> list[Member]:
         for header in archive:
             if header.isdir():
                 continue
+            if not header.name:  # a long name is kept outside the header, where no checksum covers it
+                raise tarfile.ReadError(f"the file at byte {header.offset:,} has lost its name")
             # tar stores a repeated file once. Any other link has no bytes here, and so counts as an empty file.
             stored = latest.get(header.linkname, header) if header.islnk() else header
             latest[header.name] = stored
