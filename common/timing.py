@@ -4,17 +4,17 @@ import threading
 from collections import defaultdict
 
 
-class StageTimer(defaultdict[str, float]):
+class StageTimer:
     """Seconds by stage, summed over threads."""
 
     def __init__(self) -> None:
-        super().__init__(float)
+        self._seconds = defaultdict[str, float](float)
         self._lock = threading.Lock()
 
     def add(self, stage: str, seconds: float) -> None:
         with self._lock:
-            self[stage] += seconds
+            self._seconds[stage] += seconds
 
     def totals(self) -> dict[str, float]:
         with self._lock:
-            return dict(self)
+            return dict(self._seconds)

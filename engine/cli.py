@@ -39,10 +39,20 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _refuse_dropped_data(words: Sequence[str], options: argparse.Namespace) -> None:
+    """Of a flag that is repeated, argparse keeps the last value in silence."""
+    for name in ("data", "val"):
+        times = sum(word.partition("=")[0] == f"--{name}" for word in words)
+        if times > 1 and isinstance(getattr(options, name, None), str | os.PathLike):
+            raise UserError(f"This command takes --{name} once, but it was given {times} times.")
+
+
 def main(words: Sequence[str] | None = None) -> None:
     tune_process()
+    words = sys.argv[1:] if words is None else words
     options, rest = build_parser().parse_known_args(words)
     try:
+        _refuse_dropped_data(words, options)
         if options.settings is not None:
             options.settings = rest
         elif rest:

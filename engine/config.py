@@ -1,9 +1,11 @@
 """A run's settings. Each section is defined beside the component that it configures."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     Field,
@@ -24,10 +26,29 @@ from .monitors import Monitoring
 from .optimisers import Continuing, Optimising
 
 
+def _usable(path: Path) -> Path:
+    if "\0" in str(path):
+        raise ValueError("a path holds no null character")
+    try:
+        path.expanduser()
+    except RuntimeError as error:
+        raise ValueError("there is no such home folder") from error
+    return path
+
+
+def _in_utf8(path: Path) -> Path:
+    try:
+        str(path).encode()
+    except UnicodeEncodeError as error:
+        raise ValueError("safetensors and TensorBoard need a path in UTF-8") from error
+    return path
+
+
 def _as_several(paths: object) -> object:
     if paths is None:
         return ()
-    return paths if isinstance(paths, list | tuple) else (paths,)
+    is_several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    return paths if is_several else (paths,)
 
 
 def _as_one_if_alone(paths: tuple[Path, ...]) -> str | list[str] | None:
@@ -37,7 +58,8 @@ def _as_one_if_alone(paths: tuple[Path, ...]) -> str | list[str] | None:
 
 
 Columns = Annotated[tuple[str, ...], BeforeValidator(column_names)]
-Paths = Annotated[tuple[Path, ...], BeforeValidator(_as_several), PlainSerializer(_as_one_if_alone)]
+UsablePath = Annotated[Path, AfterValidator(_usable)]
+Paths = Annotated[tuple[UsablePath, ...], BeforeValidator(_as_several), PlainSerializer(_as_one_if_alone)]
 
 
 class Selecting(Settings):
@@ -66,9 +88,9 @@ class Config(Settings):
 
     data: Paths = ()
     """What to train on: one path, or several."""
-    val: Path | None = None
+    val: UsablePath | None = None
     """Labelled data to score on."""
-    out: Path | None = None
+    out: Annotated[UsablePath, AfterValidator(_in_utf8)] | None = None
     """The folder for the run."""
     seed: NonNegativeInt = Field(0, lt=2**63)
     """Decides the starting weights, the order of the samples and every augmentation."""
@@ -121,10 +143,3 @@ class Config(Settings):
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.steps or self.epochs * steps_per_epoch
-
-
-def load_config(*arguments: Any, **keywords: Any) -> tuple[Config, Any]:
-    """Moved to engine/configure.py."""
-    from .configure import load_config
-
-    return load_config(*arguments, **keywords)

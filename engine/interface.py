@@ -1,15 +1,15 @@
 """The Python API. `viewmill.api` re-exports it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
 from torch import nn
 
 from ..common.devices import default_device
+from ..common.errors import UserError
 from ..common.settings import Settings
 from ..evaluation.embedding import embed_data
 from ..evaluation.export import preprocessing_card
@@ -23,11 +23,11 @@ from .explain import validated
 from .inference import open_for_inference
 from .loop import Training
 
-Data = str | Path | Sequence[str | Path]  # one path, or several
+Data = str | Path | Iterable[str | Path]  # one path, or several
 
 
 class DataPaths(Settings):
-    data: Paths = Field(min_length=1)
+    data: Paths
     """What to embed."""
 
 
@@ -79,6 +79,8 @@ def embed(
     For deep images, `value_range` gives the values of black and white, and `no_data` that of missing pixels.
     """
     paths = validated(DataPaths, {"data": data}).data
+    if not paths:
+        raise UserError("`data` names no path.")
     encoder = open_for_inference(run, network=network, value_range=value_range, no_data=no_data)
     features, names = embed_data(encoder, paths, default_device())
     return Embedded(features.cpu().numpy(), names)

@@ -25,7 +25,6 @@ from .hooks.logging import Logging
 from .hooks.outputs import Outputs
 from .hooks.profiling import Profiling
 from .hooks.saving import Checkpointing, FinalWeights
-from .hooks.saving import Interrupted as Interrupted
 from .hooks.scoring import Scoring
 from .launch import DTYPES, HostGroup, start_accelerator
 from .run_folder import RunFolder

@@ -23,8 +23,6 @@ from ..common.tensor_files import is_own_tensor_file
 from ..evaluation.intervals import is_detail
 from ..models.encoders.base import WEIGHTS_FILE
 from .run_record import BEST_FILE, METRICS_FILE, read_metrics
-from .run_record import read_evaluations as read_evaluations
-from .run_record import record_evaluation as record_evaluation
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter

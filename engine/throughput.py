@@ -23,7 +23,7 @@ REMEDIES = {
 class Throughput:
     """Turns the thread time of the pipeline's stages into the run's wall time by stage."""
 
-    def __init__(self, stages: Mapping[str, float], batch_size: int) -> None:
+    def __init__(self, stages: StageTimer, batch_size: int) -> None:
         self._stages = stages
         self._batch_size = batch_size
         self._wall_time = StageTimer()
@@ -34,7 +34,7 @@ class Throughput:
         self._started = time.perf_counter()
         self._waited = 0.0
         self._steps = 0
-        self._stages_before = dict(self._stages)
+        self._stages_before = self._stages.totals()
 
     def timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         self.restart()
@@ -57,7 +57,7 @@ class Throughput:
     def read(self) -> dict[str, float | str]:
         """Since the last restart."""
         elapsed = time.perf_counter() - self._started
-        stages = {name: seconds - self._stages_before.get(name, 0) for name, seconds in dict(self._stages).items()}
+        stages = {name: seconds - self._stages_before.get(name, 0) for name, seconds in self._stages.totals().items()}
         # Augmentation runs in the step's own thread; the other stages run ahead, and cost only the rest of the wait.
         shares = {"model": elapsed - self._waited, "augment": min(stages.pop("augment", 0), self._waited)}
         for stage, seconds in stages.items():

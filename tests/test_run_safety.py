@@ -254,6 +254,17 @@ def test_embed_never_writes_non_finite_features(folder, whole, tmp_path):
     assert not (tmp_path / "x.npz").exists()
 
 
+def test_embed_takes_several_paths_in_their_order(folder, whole, tmp_path, capsys):
+    everything = api.embed(whole, folder)
+    names = ["class2/3.jpg", "class0/1.jpg"]
+    expected = everything.embeddings[[everything.names.index(name) for name in names]]
+    np.testing.assert_allclose(api.embed(whole, (folder / name for name in names)).embeddings, expected, atol=1e-4)
+    run_command(
+        capsys, "embed", whole, "--data", folder / "class0", "--data", folder / "class1", "--out", tmp_path / "x.npz"
+    )
+    np.testing.assert_allclose(np.load(tmp_path / "x.npz")["embeddings"], everything.embeddings[:32], atol=1e-4)
+
+
 def test_another_module_is_refused_and_the_same_one_gets_the_finished_weights(folder, tmp_path):
     def network(stride=4):
         return nn.Sequential(nn.Conv2d(3, 8, 5, stride), nn.Tanh())

@@ -119,6 +119,9 @@ def test_unlabelled_data_is_scored_within_a_labelled_validation_set(folder, tmp_
         (["--backbone", "resnet19"], "Unknown backbone"),
         (["--loader", "fast"], "'auto', 'native', 'dali' or 'ffcv'"),
         (["--chunks"], "needs a value"),
+        (["--val", "a", "--val=b"], "takes --val once"),
+        (["--out", "caf\udce9"], "need a path in UTF-8"),
+        (["--out", "~nobody-at-all/run"], "no such home folder"),
     ],
 )
 def test_mistakes_get_a_short_message_and_leave_no_run(folder, tmp_path, words, cause):

@@ -37,7 +37,7 @@ class Task(ABC):
         self.config = settings
         self.device = device
         self.dtype = dtype
-        self.stage_seconds: dict[str, float] = StageTimer()
+        self.stage_seconds = StageTimer()
 
     @property
     def backbone(self) -> Backbone:
