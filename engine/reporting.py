@@ -19,6 +19,7 @@ from ..models.encoders.images import ImageEncoder, load_image_encoder, starting_
 from ..pipelines.images.feed import ImageFeed
 from ..pipelines.images.loaders import Loading
 from ..pipelines.images.sources import Dataset, open_dataset
+from ..pipelines.images.sources.opening import Paths
 from ..pipelines.images.views import View
 from ..pipelines.order import Order
 from .checkpoints import read_latest
@@ -31,7 +32,7 @@ SHOWN_IMAGES = 6
 Sections = dict[str, object]  # the variables of the page's template
 
 
-def report_page(run: Path, data: Path | None = None, val: Path | None = None) -> str:
+def report_page(run: Path, data: Paths | None = None, val: Path | None = None) -> str:
     """Of a finished or a running run. `data` and `val` say where its data is now, if that has moved."""
     record = read_record(run)
     metrics = read_metrics(run)
@@ -97,10 +98,10 @@ def _as_launched(record: RunRecord, path: str) -> Path:
     return Path(record.directory, Path(path).expanduser())
 
 
-def _image_sections(run: Path, record: RunRecord, data: Path | None, val: Path | None) -> Sections:
+def _image_sections(run: Path, record: RunRecord, data: Paths | None, val: Path | None) -> Sections:
     settings = record.settings
     with described_by(run / RECORD_FILE):
-        paths = [data] if data else [_as_launched(record, path) for path in _data_paths(record)]
+        paths = data or [_as_launched(record, path) for path in _data_paths(record)]
         if val is None and settings["val"]:
             val = _as_launched(record, settings["val"])
         views = [View(**view) for view in settings["views"].values()]

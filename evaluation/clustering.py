@@ -1,6 +1,5 @@
 """Scores of a clustering against labels, and clusters by file name."""
 
-import csv
 from collections.abc import Container
 from pathlib import Path
 
@@ -10,10 +9,9 @@ from scipy import sparse
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 from torch import Tensor
 
-from ..common.files import replacing
 from ..methods.ops import contingency, kmeans, normalised_mutual_information, unit
 from ..pipelines.images.sources import Source
-from ..pipelines.tables import FORMULA_STARTS
+from ..pipelines.tables import FORMULA_STARTS, write_table
 from . import intervals
 
 MOST_STARTS = 10
@@ -84,10 +82,11 @@ def best_clusters(features: Tensor, count: int) -> Tensor:
 
 def write_clusters(path: Path, source: Source, clusters: Tensor, bad: Container[int] = ()) -> None:
     """A row for each image that has a cluster. `./` keeps a spreadsheet from taking a name for a formula."""
-    with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
-        writer = csv.writer(file)
-        writer.writerow(["name", "cluster"])
-        for image, cluster in enumerate(clusters.tolist()):
-            if cluster >= 0 and image not in bad:
-                name = source.name(image)
-                writer.writerow([f"./{name}" if name.startswith(FORMULA_STARTS) else name, cluster])
+
+    def row(image: int, cluster: int) -> tuple[str, int]:
+        name = source.name(image)
+        return f"./{name}" if name.startswith(FORMULA_STARTS) else name, cluster
+
+    assigned = enumerate(clusters.tolist())
+    rows = (row(image, cluster) for image, cluster in assigned if cluster >= 0 and image not in bad)
+    write_table(path, ("name", "cluster"), rows)

@@ -21,6 +21,7 @@ from .features import Ids
 from .knn import nearest
 
 THUMBNAIL_SIDE = 8
+THUMBNAIL_COLOUR_SIDE = 2
 NEIGHBOURS = 8
 COMPARED_NEIGHBOURS = 2
 SEARCHED_ROWS = 4096  # at once
@@ -30,18 +31,30 @@ FARTHEST_COPY = 0.5  # between thumbnails, whose unit is the data's deviation
 ROUNDING = 0.005
 
 COMPARED_SIDE = 128
-# These tolerances are shares of a picture's contrast. JPEG down to quality 50 stays within them.
-OVERALL_TOLERANCE = 0.35
-PATCH_TOLERANCE = 0.25
+# The tolerances allow for JPEG of about quality 50 and up.
+OVERALL_TOLERANCE = 0.8  # of the pictures' contrast; unrelated textures differ by 1.4
+ROUNDING_LEVELS = 0.5
+PATCH_TOLERANCE = 0.3  # of their contrast
+PATCH_LEVELS = 5  # allowed however faint the pictures are
 PATCH_SIDE = 4
-LEAST_CONTRAST = 4  # levels
 DISTINCTIVE_SIDE = 40  # smaller pictures look alike by chance, so their patches must agree more closely
-COLOUR_TOLERANCE = 0.08  # of white; JPEG keeps colour less exactly than brightness
+COLOUR_TOLERANCE = 0.12  # of white; JPEG keeps colour less exactly than brightness
 COLOUR_PATCH_SIDE = 8
 
 
 def thumbnails(views: Tensor) -> Tensor:
-    return F.adaptive_avg_pool2d(views, THUMBNAIL_SIDE).flatten(1)
+    """Colour is kept more coarsely than brightness, as JPEG keeps it."""
+    small = F.adaptive_avg_pool2d(views, THUMBNAIL_SIDE)
+    brightness = _brightness(small).mean(1)
+    colour = F.adaptive_avg_pool2d(small, THUMBNAIL_COLOUR_SIDE)
+    return torch.cat([brightness.flatten(1), colour.flatten(1)], 1)
+
+
+def _brightness(images: Tensor) -> Tensor:
+    """The luma of RGB images. Other bands are left as they are."""
+    if images.shape[1] != len(LUMA):
+        return images
+    return (images * images.new_tensor(LUMA)[:, None, None]).sum(1, keepdim=True)
 
 
 @dataclass(frozen=True)
@@ -106,14 +119,13 @@ def same_picture(first: bytes, second: bytes, pixel_format: PixelFormat) -> bool
 
     if _largest_patch(both[0] - both[1], COLOUR_PATCH_SIDE) > COLOUR_TOLERANCE * pixel_format.white:
         return False
-    if pixel_format.channels == len(LUMA):
-        both = (both * torch.tensor(LUMA)[:, None, None]).sum(1, keepdim=True)
+    both = _brightness(both)
     difference = both[0] - both[1]
-    contrast = float(both.var((2, 3), correction=0).mean().sqrt()) + LEAST_CONTRAST
-    if difference.square().mean().sqrt() > OVERALL_TOLERANCE * contrast:
+    contrast = float(both.var((2, 3), correction=0).mean().sqrt())
+    if difference.square().mean().sqrt() > OVERALL_TOLERANCE * contrast + ROUNDING_LEVELS:
         return False
     distinctiveness = min(min(height, width) / DISTINCTIVE_SIDE, 1)
-    return _largest_patch(difference, PATCH_SIDE) <= PATCH_TOLERANCE * distinctiveness * contrast
+    return _largest_patch(difference, PATCH_SIDE) <= max(PATCH_TOLERANCE * distinctiveness * contrast, PATCH_LEVELS)
 
 
 def _resized(picture: Picture, height: int, width: int, pixel_format: PixelFormat) -> Tensor:

@@ -15,10 +15,10 @@ from ..models.backbone import average_pool
 from ..models.encoders.base import evaluating
 from ..models.encoders.baseline import STATISTICS_SAMPLE, fitted_baseline
 from ..models.encoders.images import ImageEncoder
+from ..models.memory import autocasting, scoring_batch_size
 from ..pipelines.images.feed import ImageFeed
 from ..pipelines.images.sources import Source
 
-PIXELS_PER_BATCH = {"cpu": 2**18, "cuda": 2**23}  # on the CPU, small enough for activations to stay in cache
 HELD_OUT_SHARE = 0.2
 Ids = NDArray[np.int64]
 ViewFunction = Callable[[Tensor], Tensor]  # from a batch of views to a row for each
@@ -33,12 +33,18 @@ class Labelled:
         return Labelled(self.features[chosen], self.labels[chosen])
 
 
+def fitting_batch_size(encoder: ImageEncoder, device: torch.device) -> int:
+    """For passes without gradients, in the memory that is free now."""
+    preprocessing = encoder.preprocessing
+    with evaluating(encoder.backbone.to(device)):
+        return scoring_batch_size(encoder.backbone, preprocessing.format.channels, preprocessing.size, device)
+
+
 def centre_batches(
-    encoder: ImageEncoder, source: Source, ids: Ids, device: torch.device
+    encoder: ImageEncoder, source: Source, ids: Ids, device: torch.device, batch_size: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """(ids, views), without the bad files."""
     feed = ImageFeed.for_evaluation(source, encoder.preprocessing, device)
-    batch_size = max(PIXELS_PER_BATCH[device.type] // encoder.preprocessing.size**2, 8)
     with Progress("embedding", len(ids), shown=rank() == 0) as progress:
         for done, (good, batch) in enumerate(feed.centres(batch_size, ids)):
             if good.any():
@@ -59,7 +65,9 @@ def untrained_baseline(
     viewer = at_size(encoder, size or encoder.preprocessing.size)
 
     def batches_of(ids: Ids) -> Iterator[Tensor]:
-        return (views for _, views in centre_batches(viewer, source, ids, device) if len(views) > 1)
+        batch_size = max(fitting_batch_size(viewer, device), 2)
+        batches = centre_batches(viewer, source, ids, device, batch_size)
+        yield from (views for _, views in batches if len(views) > 1)
 
     return fitted_baseline(encoder.untrained_twin, batches_of, len(source), device, most)
 
@@ -83,10 +91,10 @@ def scoring_function(encoder: ImageEncoder, device: torch.device, block: int | N
     """The same under autocast, on a GPU that has bfloat16. Deep images stay in float32, which keeps their levels."""
     features = feature_function(encoder, block)
     has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    mixed = has_bfloat16 and encoder.preprocessing.format.bits == 8
+    dtype = torch.bfloat16 if has_bfloat16 and encoder.preprocessing.format.bits == 8 else torch.float32
 
     def autocast_features(views: Tensor) -> Tensor:
-        with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
+        with autocasting(device, dtype):
             return features(views).float()
 
     return autocast_features
@@ -101,12 +109,18 @@ def pick_block(maps: list[Tensor], block: int | None) -> Tensor:
 
 
 def map_views(
-    encoder: ImageEncoder, source: Source, ids: Ids, device: torch.device, functions: Sequence[ViewFunction]
+    encoder: ImageEncoder,
+    source: Source,
+    ids: Ids,
+    device: torch.device,
+    functions: Sequence[ViewFunction],
+    batch_size: int | None = None,
 ) -> tuple[Tensor, list[Tensor]]:
     """The ids of the readable images, and each function's rows for them, from one pass over the files.
 
     Ranks share the work, and each gets the whole result.
     """
+    batch_size = batch_size or fitting_batch_size(encoder, device)
     own_ids = np.array_split(ids, ranks())[rank()]
     preprocessing = encoder.preprocessing
     blank = torch.zeros(1, preprocessing.format.channels, preprocessing.size, preprocessing.size, device=device)
@@ -114,7 +128,7 @@ def map_views(
         readable = torch.empty(len(own_ids), dtype=torch.long, device=device)
         outputs = [torch.empty(len(own_ids), function(blank).shape[1], device=device) for function in functions]
         done = 0
-        for batch_ids, views in centre_batches(encoder, source, own_ids, device):
+        for batch_ids, views in centre_batches(encoder, source, own_ids, device, batch_size):
             rows = slice(done, done + len(views))
             readable[rows] = batch_ids
             for output, function in zip(outputs, functions, strict=True):

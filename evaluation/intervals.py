@@ -84,11 +84,12 @@ def bootstrap_several(
     for name, value in statistics(np.arange(samples)).items():
         resampled = [draw[name] for draw in draws]
         low, median, high = np.nanquantile(resampled, [1 - UPPER_QUANTILE, 0.5, UPPER_QUANTILE])
-        # The shift must not carry the interval past every score that was seen, as it could past 100%.
-        lowest = np.nanmin([value, *resampled])
-        highest = np.nanmax([value, *resampled])
-        low, high = np.clip([value + low - median, value + high - median], lowest, highest)
-        estimates[name] = Estimate(float(value), float(low), float(high), samples)
+        shifted = value + (np.array([low, high]) - median)
+        lowest = np.nanmin(resampled)
+        highest = np.nanmax(resampled)
+        if lowest <= value <= highest:  # a slight shift must not carry the interval past a limit such as 100%
+            shifted = shifted.clip(lowest, highest)
+        estimates[name] = Estimate(float(value), float(shifted[0]), float(shifted[1]), samples)
     return estimates
 
 

@@ -15,7 +15,10 @@ from ..pipelines.images.pixels import PixelFormat
 from ..pipelines.images.sources import UNLABELLED, Source
 from ..pipelines.randomness import held_out_mask, sample_ids
 from .copies import Thumbnails, has_copy, thumbnails
-from .features import HELD_OUT_SHARE, Ids, Labelled, map_views, scoring_function
+from .features import HELD_OUT_SHARE, Ids, Labelled, at_size, map_views, scoring_function
+
+THUMBNAIL_VIEW_SIDE = 64
+THUMBNAIL_BATCH = 256
 
 
 class NoScore(UserError):
@@ -36,7 +39,9 @@ class Sides:
 
 
 def read_thumbnails(encoder: ImageEncoder, source: Source, ids: Ids, device: torch.device) -> Thumbnails:
-    readable, (pixels,) = map_views(encoder, source, ids, device, [thumbnails])
+    """Without running the network."""
+    viewer = at_size(encoder, min(encoder.preprocessing.size, THUMBNAIL_VIEW_SIDE))
+    readable, (pixels,) = map_views(viewer, source, ids, device, [thumbnails], THUMBNAIL_BATCH)
     return Thumbnails(source, readable.cpu().numpy(), pixels)
 
 
@@ -79,9 +84,11 @@ def embed_labelled(
     labels: NDArray[np.int32],
     device: torch.device,
     block: int | None = None,
+    batch_size: int | None = None,
 ) -> Labelled:
     """`labels` has an entry for each image of `source`."""
-    readable, (features,) = map_views(encoder, source, ids, device, [scoring_function(encoder, device, block)])
+    functions = [scoring_function(encoder, device, block)]
+    readable, (features,) = map_views(encoder, source, ids, device, functions, batch_size)
     return Labelled(features, _labels_of(readable, labels))
 
 
@@ -99,6 +106,7 @@ class LabelledPair:
         self.train = train
         self.val = val or train
         self.classes = train.classes
+        self.batch_size: int | None = None  # a run sets the one that it planned for; otherwise, what fits
         self._train_ids = labelled_ids(train)
         if val is None:
             held_out = held_out_mask(len(self._train_ids), HELD_OUT_SHARE)
@@ -128,13 +136,15 @@ class LabelledPair:
     ) -> tuple[Labelled, Labelled]:
         """The bank and the validation images."""
         if samples in self._sides:
-            bank = embed_labelled(encoder, self.train, self._sides[samples].bank, self.train.labels, device, block)
+            ids = self._sides[samples].bank
+            bank = embed_labelled(encoder, self.train, ids, self.train.labels, device, block, self.batch_size)
             return bank, self.embed_val(encoder, device, samples, block)
 
         # The first time, the thumbnails come from the same pass over the files as the features.
         def read(source: Source, ids: Ids, labels: NDArray[np.int32]) -> tuple[Labelled, Thumbnails]:
             functions = [scoring_function(encoder, device, block), thumbnails]
-            readable, (features, pixels) = map_views(encoder, source, _sampled(ids, samples), device, functions)
+            ids = _sampled(ids, samples)
+            readable, (features, pixels) = map_views(encoder, source, ids, device, functions, self.batch_size)
             return Labelled(features, _labels_of(readable, labels)), Thumbnails(source, readable.cpu().numpy(), pixels)
 
         bank, bank_thumbnails = read(self.train, self._train_ids, self.train.labels)
@@ -146,7 +156,7 @@ class LabelledPair:
         self, encoder: ImageEncoder, device: torch.device, samples: int | None = None, block: int | None = None
     ) -> Labelled:
         ids = self.sides(encoder, device, samples).val
-        return embed_labelled(encoder, self.val, ids, self.val_labels, device, block)
+        return embed_labelled(encoder, self.val, ids, self.val_labels, device, block, self.batch_size)
 
     def _separate(self, encoder: ImageEncoder, bank: Thumbnails, val: Thumbnails, samples: int | None) -> Sides:
         given = len(_sampled(self._train_ids, samples)) + len(_sampled(self._val_ids, samples))

@@ -17,7 +17,7 @@ from ..pipelines.images.sources.folder import Files
 from ..pipelines.images.sources.splits import SPLIT_WORDS
 from .annotations import Annotated, read_annotations
 from .clustering import best_clusters, cluster_scores
-from .features import at_size, untrained_baseline
+from .features import untrained_baseline
 from .finetune import finetune
 from .intervals import Result
 from .knn import knn_scores
@@ -32,7 +32,6 @@ TRAINING_SPLITS = [word for word, split in SPLIT_WORDS.items() if split == Split
 VALIDATION_SPLITS = [
     word for wanted in (Split.TEST, Split.VAL) for word, split in SPLIT_WORDS.items() if split == wanted
 ]
-THUMBNAIL_VIEW_SIDE = 64
 STATISTICS_SIDE = 256  # of the views that give the untrained network its statistics, for whole pictures
 STATISTICS_PICTURES = 64
 
@@ -188,9 +187,8 @@ def _whole_pictures(
 ) -> Protocol:
     """Leaves out unreadable pictures and the copies of validation pictures. `given` counts all that were named."""
     encoder.preprocessing = encoder.preprocessing.for_data(_as_source(train))
-    viewer = at_size(encoder, THUMBNAIL_VIEW_SIDE)
-    train_thumbnails = read_thumbnails(viewer, _as_source(train), np.arange(len(train)), device)
-    val_thumbnails = read_thumbnails(viewer, _as_source(val), np.arange(len(val)), device)
+    train_thumbnails = read_thumbnails(encoder, _as_source(train), np.arange(len(train)), device)
+    val_thumbnails = read_thumbnails(encoder, _as_source(val), np.arange(len(val)), device)
     sides = separate(train_thumbnails, val_thumbnails, given, encoder.preprocessing.format)
     train = [train[index] for index in sides.bank]
     val = [val[index] for index in sides.val]

@@ -44,7 +44,7 @@ def feature_sections(encoder: ImageEncoder, source: Source, device: torch.device
     queries = torch.linspace(0, len(ids) - 1, QUERIES).long()
     _, rows = nearest(features, features[queries], NEIGHBOURS + 1)
     shown = ids[rows].T.flatten().cpu().numpy()
-    views = torch.cat([views for _, views in centre_batches(encoder, source, shown, device)])
+    views = torch.cat([views for _, views in centre_batches(encoder, source, shown, device, len(shown))])
     sheet = contact_sheet([displayable(column, encoder.preprocessing) for column in views.split(QUERIES)])
     points = figures.feature_map(features.cpu().numpy(), source.labels[ids.cpu().numpy()], source.classes)
     return {"neighbours": figures.inline(sheet), "map": points, "mapped": len(ids)}

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..common.progress import Progress
+from ..common.schedules import warmup_then_decay
 from ..models.encoders.images import ImageEncoder
 from ..pipelines.images.feed import ImageFeed
 from ..pipelines.images.sources import Source, Subset
@@ -23,11 +24,9 @@ WARMUP_SHARE = 0.05
 def fit(
     optimiser: torch.optim.Optimizer, loss_of: Callable[[Item], Tensor], batches: Iterable[Item], steps: int, title: str
 ) -> None:
-    """A short warm-up to each group's rate, then a cosine."""
-    warmup = max(WARMUP_SHARE * steps, 1)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimiser, lambda step: min((step + 1) / warmup, 1) * (1 + np.cos(np.pi * step / steps)) / 2
-    )
+    """A short warmup to each group's rate, then a cosine."""
+    warmup = max(int(WARMUP_SHARE * steps), 1)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: warmup_then_decay(step, steps, warmup))
     with Progress(title, steps) as progress:
         for step, batch in enumerate(batches, 1):
             optimiser.zero_grad()

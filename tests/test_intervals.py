@@ -25,6 +25,11 @@ def test_a_mean_has_students_interval_and_the_bootstrap_agrees():
     assert intervals.mean([0.3]) == intervals.Estimate(0.3, 0, 1, 1)
 
 
+def test_a_score_that_resampling_biases_still_lies_inside_its_interval():
+    distinct = intervals.bootstrap(lambda rows: len(set(rows)), 500, resamples=100)
+    assert distinct.low < distinct.value == 500 < distinct.high
+
+
 def test_a_score_is_shown_with_its_interval_and_count():
     result = intervals.share(42, 100).percent().named("top1") | {"k": 20, "lr": 0.123456}
     assert intervals.readable(result) == {"top1": "42 (95% interval 32.8 to 51.79, n = 100)", "k": "20", "lr": "0.1235"}

@@ -111,7 +111,6 @@ def run(options: argparse.Namespace) -> None:
         result = _score_images(options, own)
     else:
         paths = scored if options.kind in NOTHING_TO_FIT else options.data
-        paths = paths[0] if len(paths) == 1 else paths
         data = (paths,) if options.kind in NOTHING_TO_FIT else (paths, options.val)
         result = getattr(table_protocols, options.kind)(options.encoder, *data, default_device(), **own)
     show(result, options.json)
@@ -123,12 +122,14 @@ def run(options: argparse.Namespace) -> None:
 def _score_images(options: argparse.Namespace, own: dict[str, object]) -> dict[str, object]:
     from ...common.devices import default_device
     from ...evaluation.protocols import open_protocol
+    from ...models.encoders.images import ImageEncoder
 
     untrained = own.pop("untrained", False)
     if options.kind in WHOLE_PICTURES and options.size:
         own["size"] = options.size
         options.size = None
     encoder = open_encoder(options)
+    assert isinstance(encoder, ImageEncoder)
     protocol = open_protocol(options.kind, encoder, options.data, options.val, default_device(), own)
     result = protocol.score(encoder)
     if untrained:

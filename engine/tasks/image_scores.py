@@ -59,10 +59,16 @@ class ImageScorer:
             say(str(reason))
 
     def evaluate(
-        self, encoder: ImageEncoder, device: torch.device, samples: int, board: "SummaryWriter | None"
+        self,
+        encoder: ImageEncoder,
+        device: torch.device,
+        samples: int,
+        board: "SummaryWriter | None",
+        batch_size: int | None = None,
     ) -> dict[str, float]:
         if self._pair is None:
             return {}
+        self._pair.batch_size = batch_size
         try:
             bank, val = self._pair.embed(encoder, device, samples)
         except NoScore as reason:
