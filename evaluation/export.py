@@ -1,22 +1,27 @@
 """Weights for other libraries, each with its preprocessing. An export is loaded back and compared before it is kept."""
 
 import json
+import math
 import re
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from ..common.errors import UserError, import_extra
 from ..common.files import deliver
 from ..models import networks, transformers_vision, vision
+from ..models.encoders.base import Encoder
 from ..models.encoders.images import ImageEncoder
+from ..models.encoders.text import TextEncoder
 
 # The first suffix is the one used inside a folder.
 SUFFIXES = {
@@ -28,6 +33,8 @@ SUFFIXES = {
 }
 TARGETS = {"images": tuple(SUFFIXES), "text": ("sentence-transformers", "transformers")}
 ALL_SUFFIXES = {".pkl", ".bin", *(suffix for suffixes in SUFFIXES.values() for suffix in suffixes)}
+# Backbone options that leave a ResNet's trained layers as they are.
+TRAINING_OPTIONS = {"zero_init_residual", "zero_init_last", "drop_rate", "drop_path_rate", "drop_block_rate"}
 Reloaded = Callable[[Tensor], Tensor]
 
 
@@ -39,45 +46,53 @@ def preprocessing_card(encoder: ImageEncoder) -> dict[str, Any]:
     return card
 
 
-def export(encoder: Any, target: str, out: Path) -> list[Path]:
+def export(encoder: Encoder, target: str, out: Path) -> list[Path]:
     """`out` is a new folder, or a weights file, beside which the other files go. Returns all that were written."""
     domain = encoder.description()["domain"]
-    if target not in (targets := TARGETS.get(domain, ())):
+    targets = TARGETS.get(domain, ())
+    if target not in targets:
         advice = f"Export it to {' or '.join(targets)}" if targets else "Write its features with `viewmill embed`"
         raise UserError(f"An encoder of {domain} cannot be exported to {target}. {advice}.")
-    if domain == "images":
-        return _export_images(encoder, target, out)
-    with tempfile.TemporaryDirectory() as temporary:
-        encoder.write_for_sentence_transformers(Path(temporary))
-        files = [path for path in sorted(Path(temporary).rglob("*")) if path.is_file()]
-        return deliver({path: out / path.relative_to(temporary) for path in files})
+    with _scratch_folder() as folder:
+        if isinstance(encoder, ImageEncoder):
+            return _export_images(encoder, target, out, folder)
+        assert isinstance(encoder, TextEncoder)
+        encoder.write_for_sentence_transformers(folder)
+        files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+        return deliver({path: out / path.relative_to(folder) for path in files})
 
 
-def _export_images(encoder: ImageEncoder, target: str, out: Path) -> list[Path]:
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot prepare the export in {tempfile.gettempdir()}: {error}") from error
+
+
+@torch.no_grad()
+def _export_images(encoder: ImageEncoder, target: str, out: Path, folder: Path) -> list[Path]:
     is_file = out.suffix.lower() in ALL_SUFFIXES and target != "transformers"
     if is_file and out.suffix not in SUFFIXES[target]:
         raise UserError(f"An export to {target} is a folder, or a file that ends in {' or '.join(SUFFIXES[target])}.")
     encoder.backbone.cpu().eval()
-    generator, (channels, size) = (
-        torch.Generator().manual_seed(0),
-        (encoder.preprocessing.format.channels, encoder.preprocessing.size),
-    )
-    example = torch.randn(2, channels, size, size, generator=generator)
-    with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
-        weights = Path(temporary, out.name if is_file else f"model{SUFFIXES[target][0]}")
-        card = preprocessing_card(encoder) | (
-            {"network": _network(encoder, target)} if target in ("torchvision", "timm") else {}
-        )
-        weights.with_name(f"{weights.stem}.preprocessing.json").write_text(json.dumps(card, indent=1))
-        reloaded = WRITERS[target](encoder, weights, example)
-        expected = encoder.backbone(example)
-        if reloaded and (reloaded(example) - expected).abs().max() > 1e-3 * expected.abs().max():
-            raise UserError(f"{encoder.architecture.name} gives other features in {target}. Export it to onnx.")
+    card = preprocessing_card(encoder)
+    if target in ("torchvision", "timm"):
+        card["network"] = _network(encoder, target)
+    weights = folder / (out.name if is_file else f"model{SUFFIXES[target][0]}")
+    weights.with_name(f"{weights.stem}.preprocessing.json").write_text(json.dumps(card, indent=1))
 
-        written = {path: (out.parent if is_file else out) / path.name for path in sorted(Path(temporary).iterdir())}
-        if is_file:  # these would claim general names in a folder that is not ours
-            written = {path: place for path, place in written.items() if path.name.startswith(weights.stem + ".")}
-        return deliver(written)
+    example = torch.randn(2, card["channels"], card["size"], card["size"], generator=torch.Generator().manual_seed(0))
+    reloaded = WRITERS[target](encoder, weights, example)
+    expected = encoder.backbone(example)
+    if reloaded and (reloaded(example) - expected).abs().max() > 1e-3 * expected.abs().max():
+        raise UserError(f"{encoder.architecture.name} gives other features in {target}. Export it to onnx.")
+
+    files = sorted(folder.iterdir())
+    if is_file:  # the others would claim general names in a folder that is not ours
+        return deliver({path: out.parent / path.name for path in files if path.name.startswith(weights.stem + ".")})
+    return deliver({path: out / path.name for path in files})
 
 
 def _network(encoder: ImageEncoder, library: str) -> dict[str, Any]:
@@ -97,27 +112,41 @@ def _state(encoder: ImageEncoder) -> dict[str, Tensor]:
 
 
 def _torchvision(encoder: ImageEncoder, weights: Path, example: Tensor) -> Reloaded:
-    (save_file if weights.suffix == ".safetensors" else torch.save)(_state(encoder), weights)
+    save = save_file if weights.suffix == ".safetensors" else torch.save
+    save(_state(encoder), weights)
     shutil.copyfile(networks.__file__, weights.with_name("load.py"))
     return networks.load(weights)
 
 
 def _timm(encoder: ImageEncoder, weights: Path, example: Tensor) -> Reloaded:
-    network, card = _network(encoder, "timm"), preprocessing_card(encoder)
-    if not (encoder.front or network["name"].endswith(networks.CIFAR_STEM)):  # timm's own config cannot say these
-        inputs = {
+    import timm
+
+    script: Any = _torchvision(encoder, weights, example)
+    network = _network(encoder, "timm")
+    is_plain = not (encoder.front or network["name"].endswith(networks.CIFAR_STEM))  # timm's config cannot say these
+    if not is_plain or weights.name != "model.safetensors":
+        return script
+    card = preprocessing_card(encoder)
+    # With the names of these layers, timm can add a classifier and change the number of channels.
+    own = script.pretrained_cfg
+    layers = {key: own[key] for key in ("first_conv", "classifier") if key in own}
+    config = {
+        "architecture": network["name"],
+        "num_classes": 0,
+        "model_args": {"in_chans": card["channels"], **network["options"]},
+        "pretrained_cfg": {
             "input_size": [card["channels"], card["size"], card["size"]],
             "interpolation": "bilinear",
             "crop_pct": card["crop_share"],
-        }
-        config = {
-            "architecture": network["name"],
+            "crop_mode": "center",
+            "mean": card["mean"],
+            "std": card["std"],
             "num_classes": 0,
-            "model_args": {"in_chans": card["channels"], **network["options"]},
-            "pretrained_cfg": inputs | {"mean": card["mean"], "std": card["std"], "num_classes": 0},
-        }
-        weights.with_name("config.json").write_text(json.dumps(config, indent=1))
-    return _torchvision(encoder, weights, example)
+            **layers,
+        },
+    }
+    weights.with_name("config.json").write_text(json.dumps(config, indent=1))
+    return timm.create_model(f"local-dir:{weights.parent}", pretrained=True).eval()
 
 
 def _transformers(encoder: ImageEncoder, weights: Path, example: Tensor) -> None:
@@ -127,7 +156,7 @@ def _transformers(encoder: ImageEncoder, weights: Path, example: Tensor) -> None
     card = preprocessing_card(encoder)
     processor = {
         "image_processor_type": "BitImageProcessor",
-        "size": {"shortest_edge": round(card["size"] / card["crop_share"])},
+        "size": {"shortest_edge": math.floor(card["size"] / card["crop_share"])},
         "crop_size": {"height": card["size"], "width": card["size"]},
         "do_center_crop": True,
         "resample": 2,
@@ -138,9 +167,9 @@ def _transformers(encoder: ImageEncoder, weights: Path, example: Tensor) -> None
 
 
 def _onnx(encoder: ImageEncoder, weights: Path, example: Tensor) -> Reloaded:
-    _, runtime = (
-        import_extra(name, "pip install onnx onnxscript onnxruntime") for name in ("onnxscript", "onnxruntime")
-    )
+    advice = "pip install onnx onnxscript onnxruntime"
+    import_extra("onnxscript", advice)
+    runtime = import_extra("onnxruntime", advice)
     names: Any = {"input_names": ["images"], "output_names": ["features"]}
     shapes = ({0: torch.export.Dim("batch")},)
     torch.onnx.export(
@@ -151,16 +180,12 @@ def _onnx(encoder: ImageEncoder, weights: Path, example: Tensor) -> Reloaded:
 
 
 def detectron2_name(name: str) -> str:
-    name = (
-        re.sub(r"^layer(\d)", lambda match: f"res{int(match[1]) + 1}", name)
-        if name.startswith("layer")
-        else f"stem.{name}"
-    )
-    return (
-        re.sub(r"bn(\d)", r"conv\1.norm", name)
-        .replace("downsample.0", "shortcut")
-        .replace("downsample.1", "shortcut.norm")
-    )
+    if name.startswith("layer"):
+        name = re.sub(r"^layer(\d)", lambda match: f"res{int(match[1]) + 1}", name)
+    else:
+        name = f"stem.{name}"
+    name = re.sub(r"bn(\d)", r"conv\1.norm", name)
+    return name.replace("downsample.0", "shortcut").replace("downsample.1", "shortcut.norm")
 
 
 def _detectron2(encoder: ImageEncoder, weights: Path, example: Tensor) -> None:
@@ -169,9 +194,12 @@ def _detectron2(encoder: ImageEncoder, weights: Path, example: Tensor) -> None:
         raise UserError(
             f"Detectron2 takes a plain ResNet with the 7×7 stem and no front, and this is {encoder.architecture.name}."
         )
+    for key in encoder.architecture.options.keys() - TRAINING_OPTIONS:
+        raise UserError(f"Detectron2 takes a plain ResNet, and this one was built with the backbone option {key}.")
     model = {detectron2_name(name): value for name, value in _state(encoder).items() if "num_batches" not in name}
     torch.save({"model": model, "__author__": "viewmill", "matching_heuristics": True}, weights)
-    card, depth = preprocessing_card(encoder), int(match[1])
+    card = preprocessing_card(encoder)
+    depth = int(match[1])
     # Detectron2's defaults differ on the colour order, the scale, the stride and the norm, and load without complaint.
     config = {
         "INPUT": {"FORMAT": "L" if card["channels"] == 1 else "RGB"},

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..common.devices import products
+from ..common.errors import UserError
 from ..pipelines.text.vocabulary import Sentences
 from .backbone import Backbone, Features
 from .sentence_layers import LayerConfig, build_layer, pool, pooled_token, tanh_layer
@@ -82,7 +83,7 @@ class TextBackbone(Backbone[Sentences]):
         return Features(self._vectors(states, inputs), asked, (1, inputs.mask.shape[1]))
 
     def _maps(self, images: Sentences) -> list[Tensor]:
-        return [self._pooled_and_tokens(images).tokens]
+        raise UserError("A text backbone has no feature map. `features(sentences).tokens` gives its tokens' states.")
 
     def _vectors(self, states: Tensor, sentences: Sentences) -> Tensor:
         if self.pooling not in ("first", "last"):  # for those, the states are the pooled tokens' already

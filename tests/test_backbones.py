@@ -10,6 +10,7 @@ from families import SIZE, TIMM, TRANSFORMERS
 from torch import nn
 from torch.testing import assert_close
 
+from support import ROOT, finish, launch
 from viewmill import api
 from viewmill.models.encoders.images import IMAGENET, ImageEncoder, load_image_encoder
 
@@ -193,3 +194,12 @@ def test_a_wrong_option_is_named(saved, options):
     for library in ("timm", "transformers"):
         with pytest.raises(api.UserError, match=key):
             load_image_encoder(saved(library, "swin")[1], options=options)
+
+
+def test_every_family_trains_on_two_ranks(saved, folder, tmp_path):
+    names = [("transformers", kind) for kind in TRANSFORMERS] + [("timm", name) for name in TIMM]
+    models = [saved(*name)[1] for name in names]
+    finish(launch(ROOT / "tests/families_job.py", folder, tmp_path, saved("timm", "siglip")[1], *models))
+    for model in models:
+        before, after = (api.load_backbone(each)(IMAGES) for each in (model, tmp_path / model.name))
+        assert after.isfinite().all() and not torch.equal(before, after), model.name

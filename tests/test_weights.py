@@ -1,8 +1,11 @@
 """Weights coming in from other libraries, and going out to them."""
 
+import errno
 import json
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,12 +13,14 @@ import timm
 import torch
 import torchvision
 import yaml
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from support import assert_identical, picture, refusal, run_command, train
 from viewmill import api
 from viewmill.models.encoders.base import saved_steps
+from viewmill.models.encoders.images import IMAGENET, ImageEncoder, load_image_encoder
 
 IMAGES = torch.randn(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 STRANGER = """
@@ -47,6 +52,76 @@ def test_a_process_without_viewmill_gets_the_same_features(resnet, tmp_path, cap
     for features in load_file(tmp_path / "features.safetensors").values():
         assert_close(features, api.load_backbone(resnet)(IMAGES), atol=1e-4, rtol=1e-4)
     assert "exists already" in refusal("export", resnet, "--to", "timm", "--out", tmp_path / "timm")
+
+
+@pytest.mark.parametrize("backbone", ["resnet18", "test_vit", "test_convnext"])
+def test_a_timm_export_takes_a_new_head_and_timms_own_transform(tmp_path, capsys, backbone):
+    torch.manual_seed(0)
+    weights = tmp_path / "own.safetensors"
+    ImageEncoder.untrained(backbone, replace(IMAGENET, size=48)).save(weights)
+    run_command(capsys, "export", weights, "--to", "timm", "--out", tmp_path / "export")
+    name = f"local-dir:{tmp_path / 'export'}"
+    model = timm.create_model(name, pretrained=True, num_classes=10).eval()
+    grey = timm.create_model(name, pretrained=True, num_classes=10, in_chans=1).eval()
+    assert model(IMAGES).shape == (3, 10)
+
+    def features(network, images):
+        return network.forward_head(network.forward_features(images), pre_logits=True).detach()
+
+    assert_close(features(grey, IMAGES[:, :1]), features(model, IMAGES[:, :1].repeat(1, 3, 1, 1)), atol=1e-3, rtol=1e-3)
+
+    (tmp_path / "photos").mkdir()
+    paths = [tmp_path / f"photos/{number}.jpg" for number in range(4)]
+    for path, shape in zip(paths, [(40, 40), (61, 97), (150, 113), (240, 333)], strict=True):
+        detail = np.random.default_rng(0).integers(0, 256, (40, 40, 3), np.uint8)
+        Image.fromarray(detail).resize(shape).save(path)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    expected = features(model, torch.stack([transform(Image.open(path)) for path in paths]))
+    embedded = torch.tensor(api.embed(weights, tmp_path / "photos").embeddings)
+    # An untrained network's features share a large mean, which would hide a wrong crop.
+    assert torch.cosine_similarity(embedded - expected.mean(0), expected - expected.mean(0)).min() > 0.99
+    assert torch.cosine_similarity(embedded, expected).min() > 0.999
+
+
+def test_an_export_can_be_repeated_after_a_full_disk(resnet, tmp_path, capsys, monkeypatch):
+    copy = shutil.copyfile
+
+    def copy_until_full(source, place):
+        if place.name == "model.safetensors":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return copy(source, place)
+
+    command = "export", resnet, "--to", "timm", "--out", tmp_path / "export"
+    with monkeypatch.context() as patched:
+        patched.setattr(shutil, "copyfile", copy_until_full)
+        assert "No space left" in refusal(*command)
+    run_command(capsys, *command)
+    assert_identical(load_file(tmp_path / "export/model.safetensors"), load_file(resnet / "backbone.safetensors"))
+
+
+def test_prefixed_keys_and_plain_state_dicts_load(tmp_path):
+    model = torchvision.models.resnet18().eval()
+    state = model.state_dict()
+    model.fc = torch.nn.Identity()
+
+    def under(prefix):
+        return {prefix + name: value for name, value in state.items()}
+
+    head = {"projector.0.weight": torch.zeros(2, 2)}
+    for content in (state, {"state_dict": under("module.")}, under("_orig_mod.backbone.") | head):
+        torch.save(content, tmp_path / "weights.pth")
+        assert_close(
+            load_image_encoder(tmp_path / "weights.pth", backbone="resnet18").backbone.eval()(IMAGES), model(IMAGES)
+        )
+    torch.save(under("student.") | under("teacher."), tmp_path / "weights.pth")
+    with pytest.raises(api.UserError, match=r"'student\.' and 'teacher\.'"):
+        load_image_encoder(tmp_path / "weights.pth", backbone="resnet18")
+
+
+def test_a_recipes_backbone_options_reach_the_run_and_its_export(folder, tmp_path, capsys):
+    run = train("simclr", folder, tmp_path / "run", steps=1, backbone="test_vit", **{"backbone_options.depth": 1})
+    run_command(capsys, "export", run, "--to", "timm", "--out", tmp_path / "export")
+    assert len(timm.create_model(f"local-dir:{tmp_path / 'export'}", pretrained=True).blocks) == 1
 
 
 def test_onnx_takes_any_batch_and_includes_the_front(folder, tmp_path, capsys):
@@ -143,6 +218,7 @@ def test_a_timm_model_gives_timms_features_and_trains(folder, tmp_path, capsys, 
         > 0.999
     )
     run = train("simclr", folder, tmp_path / "run", steps=2, weights=str(tmp_path / "model"))
+    assert yaml.safe_load((run / "config.yaml").read_text())["backbone"] == f"timm:{name}"
     run_command(capsys, "export", run, "--to", "timm", "--out", tmp_path / "export")
     assert_close(
         timm.create_model(f"local-dir:{tmp_path / 'export'}", pretrained=True).eval()(IMAGES),
