@@ -119,6 +119,7 @@ def main() -> None:
         site.mkdir()
         install(options.stage, site)
         variables = os.environ | {"VIEWMILL_DATA": str(options.stage.resolve()), "PYTHONUNBUFFERED": "1"}
+        variables.pop("VIEWMILL_ALL_LOADERS", None)  # DALI and FFCV are not staged
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
         if on_gpu:
             print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)

@@ -1,5 +1,6 @@
 """What `make gpu-check` runs, in which order, and the targets that it holds the results to."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -56,6 +57,8 @@ def _groups(on_gpu: bool, scratch: Path) -> dict[str, list[Check]]:
 
     tests = ["-m", "pytest", "-v", "--tb=short", "--continue-on-collection-errors", "-m", "kernels or cuda"]
     tests += ["--numprocesses", "auto", "--maxprocesses", "12"] if on_gpu else ["-k", "checkerboard"]
+    # The other files are left out, as some import libraries that are not staged.
+    tests += [str(file) for file in sorted(ROOT.glob("tests/test_*.py")) if re.search("device|cuda", file.read_text())]
     loaders = "--quick", "--cases", "originals, 2x224", "--peers", "lightly"
     accuracy = "--cases", "cifar-200-epochs", "--out", str(scratch / "accuracy")
     return {

@@ -13,8 +13,8 @@ import harness
 import training
 from viewmill import api
 from viewmill.engine.configure import load_config
-from viewmill.evaluation.features import LabelledPair
 from viewmill.evaluation.knn import knn_accuracy
+from viewmill.evaluation.pairs import LabelledPair
 from viewmill.models.encoders.images import IMAGENET, ImageEncoder, load_image_encoder
 from viewmill.models.vision import Architecture
 from viewmill.pipelines.images.sources import open_source

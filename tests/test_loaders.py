@@ -60,6 +60,8 @@ def test_loaders_give_the_plans_ids_and_boxes_and_pillows_crops(folder, tmp_path
     feed = open_feed(folder, VIEWS, loader, scratch=tmp_path, full_scale=True)
     crops, native = first_crops(feed, 32), first_crops(open_feed(folder, VIEWS, full_scale=True), 32)
     assert np.array_equal(crops.ids, crops.plan.ids) and np.array_equal(crops.boxes, native.boxes)
+    sizes = [Image.open(folder / feed.source.name(image)).size[::-1] for image in crops.ids]
+    assert np.array_equal(crops.sizes, sizes)
     assert gaps_from_pillow(feed, crops).mean() < 1
 
 

@@ -43,6 +43,7 @@ class Crops:
     plan: StepPlan
     ids: NDArray[np.int64]  # the plan's, with stand-ins for bad files
     boxes: NDArray[np.float32]  # (images, views, 4), in pixels of the upright, full-size picture
+    sizes: NDArray[np.int64]  # (images, 2): that picture's height and width
     pixels: list[Tensor]  # one per resolution: (views, images, size, size, channels), uint8 or uint16
 
 
@@ -94,7 +95,8 @@ class Loader(ABC):
     def blank(self, plan: StepPlan) -> Crops:
         """Host buffers for one step, to be filled."""
         pixels = [self._buffers.take(shape, self.reader.format.dtype) for shape in self.crop_shapes(len(plan.ids))]
-        return Crops(plan, plan.ids.copy(), np.empty((*plan.rules.shape[:2], 4), np.float32), pixels)
+        boxes = np.empty((*plan.rules.shape[:2], 4), np.float32)
+        return Crops(plan, plan.ids.copy(), boxes, np.empty((len(plan.ids), 2), np.int64), pixels)
 
     def blank_pixels_on_device(self, plan: StepPlan) -> list[Tensor]:
         if self.device.type == "cpu":

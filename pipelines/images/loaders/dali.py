@@ -67,7 +67,8 @@ class DaliLoader(LibraryLoader):
         self._pipeline = None
 
     def decode_and_crop(self, plan: StepPlan, ids: NDArray[np.int64], pictures: list[Jpeg | Pixels]) -> Crops:
-        boxes = batch_boxes(plan.rules, np.array([picture.shape[:2] for picture in pictures]))
+        sizes = np.array([picture.shape[:2] for picture in pictures])
+        boxes = batch_boxes(plan.rules, sizes)
         outputs = self._run(pictures, boxes)
         pixels = self.blank_pixels_on_device(plan)
         for output, view in zip(outputs, (view for stack in pixels for view in stack), strict=True):
@@ -76,7 +77,7 @@ class DaliLoader(LibraryLoader):
                 output.copy_to_external(target)
             else:
                 output.copy_to_external(target, c_void_p(self.side_stream.cuda_stream), non_blocking=True)
-        return Crops(plan, ids, boxes, pixels)
+        return Crops(plan, ids, boxes, sizes, pixels)
 
     def _run(self, pictures: list[Jpeg | Pixels], boxes: NDArray[np.float32]) -> Any:
         encoded = self.reader.format == RGB

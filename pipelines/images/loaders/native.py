@@ -34,9 +34,10 @@ class NativeLoader(Loader):
         for place in range(first, stop):
             work = partial(self._boxes_and_pixels, crops.plan.rules[place])
             data = files[place] if files else None
-            served, (boxes, pixels, factor) = self.reader.use(int(crops.plan.ids[place]), work, data)
+            served, (size, boxes, pixels, factor) = self.reader.use(int(crops.plan.ids[place]), work, data)
             crops.ids[place] = served
             crops.boxes[place] = boxes
+            crops.sizes[place] = size
             started = time.perf_counter()
             for span, target in targets:
                 resize_views(pixels, boxes[span] / factor if factor > 1 else boxes[span], target, place)
@@ -45,12 +46,12 @@ class NativeLoader(Loader):
 
     def _boxes_and_pixels(
         self, rules: NDArray[np.float32], picture: Picture
-    ) -> tuple[NDArray[np.float32], Pixels, int]:
+    ) -> tuple[tuple[int, int], NDArray[np.float32], Pixels, int]:
         started = time.perf_counter()
         boxes = crop_boxes(rules, picture.height, picture.width)
         pixels, factor = picture.decode(self.reader.format, self.reduction(boxes))
         self.reader.seconds.add("decode", time.perf_counter() - started)
-        return boxes, pixels, factor
+        return (picture.height, picture.width), boxes, pixels, factor
 
 
 def finished(job: list[Future[Crops]]) -> Crops:

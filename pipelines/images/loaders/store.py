@@ -28,4 +28,4 @@ def crop_store(
             loader.workers.run(partial(cpu.resize_stored, store.numpy(), layout, own_boxes, out.numpy()), len(ids))
         else:
             portable.resize_stored(store, layout, own_boxes, out)
-    return Crops(plan, ids, boxes, pixels)
+    return Crops(plan, ids, boxes, layout[:, 1:], pixels)
