@@ -55,6 +55,8 @@ class Reserved(NamedTuple):
 
 
 class Loader(ABC):
+    oversampling = 1  # a JPEG shrinks in its decoder only while its boxes keep this many times their views' pixels
+
     def __init__(self, reader: Reader, resolutions: list[Resolution], device: torch.device, settings: Loading) -> None:
         if device.type == "cuda" and device.index is None:  # in another thread, a bare "cuda" means GPU 0
             device = torch.device("cuda", torch.cuda.current_device())
@@ -104,7 +106,7 @@ class Loader(ABC):
         return [torch.empty(shape, dtype=self.dtype, device=self.device) for shape in self.crop_shapes(len(plan.ids))]
 
     def reduction(self, boxes: NDArray[np.float32]) -> float:
-        return 1 if self.settings.full_scale else allowed_reduction(boxes, self.view_sizes)
+        return 1 if self.settings.full_scale else allowed_reduction(boxes, self.view_sizes * self.oversampling)
 
     def bind_thread(self) -> None:
         """For each new thread that touches CUDA, which would otherwise open a context on GPU 0."""
