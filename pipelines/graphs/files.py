@@ -186,7 +186,7 @@ def _edge_list(path: File, columns: Sequence[str], remembered: Sequence[str]) ->
     keys = np.tile(owners.codes, 2) * len(ends.distinct) + ends.codes
     nodes, numbers = np.unique(keys, return_inverse=True)
     sources, targets = numbers.reshape(2, -1)
-    links, account = _edges(table.account, sources, targets, len(nodes))
+    links, account = _edges(table.account.noting(ends.lookalikes()), sources, targets, len(nodes))
     starts = offsets_of(torch.from_numpy(np.bincount(nodes // len(ends.distinct))))
     names = ends.distinct if len(owners.distinct) == 1 else owners.distinct
     return GraphFile(path, links, starts, names, {}, account, columns=file.columns)

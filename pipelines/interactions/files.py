@@ -91,6 +91,7 @@ def read_pairs(
     keys = pairs.keys()
     times = _earliest(np.concatenate([_times(file) for file in files]), keys) if timed else None
     account = Account.joined([file.table.account for file in files])
+    account = account.noting(users.lookalikes() or items.lookalikes())
     return PairFile(pairs, account, files[0].columns, times).without(repeats(keys), "the pair has come before")
 
 

@@ -30,17 +30,19 @@ class Account:
     """It follows the samples through every step that drops some, and so knows each one's file and line."""
 
     paths: tuple[str, ...]
-    files: Numbers  # for each sample in use, its place in `paths`
+    files: NDArray[np.int32]  # for each sample in use, its place in `paths`
     lines: Numbers  # and its line there
     left_out: tuple[LeftOut, ...] = ()
     notes: tuple[tuple[int, str], ...] = ()  # by file, how it was understood
 
     @classmethod
     def of(cls, path: object, lines: Numbers) -> Self:
-        return cls((str(path),), np.zeros(len(lines), np.int64), lines)
+        return cls((str(path),), np.zeros(len(lines), np.int32), lines)
 
     @classmethod
     def joined(cls, accounts: Sequence[Self]) -> Self:
+        if len(accounts) == 1:
+            return accounts[0]
         paths: list[str] = []
         files = []
         left_out: list[LeftOut] = []
@@ -69,8 +71,10 @@ class Account:
         """For rows that give several samples each."""
         return replace(self, files=self.files.repeat(counts), lines=self.lines.repeat(counts))
 
-    def noting(self, note: str) -> Self:
-        """The note holds for every file."""
+    def noting(self, note: str | None) -> Self:
+        """The note, if there is one, holds for every file."""
+        if note is None:
+            return self
         return replace(self, notes=(*self.notes, *((file, note) for file in range(len(self.paths)))))
 
     def count(self, reason: str) -> int:

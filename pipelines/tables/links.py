@@ -95,7 +95,7 @@ def find_pair(table: Table, roles: Roles, advice: str = "") -> list[int]:
     if len(candidates) < 2:
         raise UserError(f"{table.path} needs two columns, '{roles.first}' and '{roles.second}', but has one.")
     if table.header:
-        is_clear = len(candidates) == 2 and not table.named(MEASURE_HEADINGS)
+        is_clear = len(candidates) == 2 and not table.named([*MEASURE_HEADINGS, *roles.rating_headings])
     else:
         is_clear = not any(_could_hold_ids(table, column, *candidates[:2]) for column in candidates[2:])
     if not is_clear:
@@ -147,8 +147,8 @@ def _unrolled(table: Table, roles: Roles) -> Table:
     counts = rows.widths - 1
     owners = rows.starts.repeat(counts)
     places = np.arange(len(owners)) - (counts.cumsum() - counts).repeat(counts)
-    cells = rows.cells.take(np.append(0, np.stack([owners, owners + 1 + places], axis=1)))
-    pairs = Rows(cells, 1 + 2 * np.arange(len(owners)), np.full(len(owners), 2), rows.lines.repeat(counts))
+    cells = rows.cells.take(np.stack([owners, owners + 1 + places], axis=1).ravel())
+    pairs = Rows(cells, 2 * np.arange(len(owners)), np.full(len(owners), 2), rows.lines.repeat(counts))
     return replace(table, header=[], rows=pairs, width=2, account=table.account.repeated(counts), index_columns=())
 
 

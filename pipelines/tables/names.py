@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Self
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -19,9 +20,11 @@ def numbered(cells: Sequence[Hashable], names: Sequence[Hashable]) -> Numbers:
 
 
 def repeats(keys: Numbers) -> Mask:
-    """True where the same key has come before."""
+    """True where the same key has come before. No key is negative."""
+    order = keys.argsort()  # several times as fast as the stable sort that np.unique needs for this
+    runs = np.flatnonzero(np.diff(keys[order], prepend=-1))
     repeated = np.ones(len(keys), bool)
-    repeated[np.unique(keys, return_index=True)[1]] = False
+    repeated[np.minimum.reduceat(order, runs)] = False
     return repeated
 
 
@@ -66,6 +69,15 @@ class Names:
     def where(self, flags: Sequence[bool]) -> Mask:
         """From a flag for each distinct name, one for each row."""
         return np.array(flags, bool)[self.codes]
+
+    def lookalikes(self) -> str | None:
+        """A note, if two names differ only in letter case, in the width of their letters, or by a full stop."""
+        seen: dict[str, str] = {}
+        for name in self.distinct:
+            earlier = seen.setdefault(normalize("NFKC", name).casefold().rstrip("."), name)
+            if earlier != name:
+                return f"ids such as {earlier!r} and {name!r} look alike, but are kept apart"
+        return None
 
     def tolist(self) -> list[str]:
         return [self.distinct[code] for code in self.codes.tolist()]

@@ -17,7 +17,6 @@ from .rows import (
     WHOLE_LINE,
     Likeness,
     Rows,
-    as_mask,
     find_delimiter,
     split_delimited,
     split_json_lines,
@@ -28,7 +27,12 @@ from .words import NO_VALUE, NUMBER, SPREADSHEET_ERRORS, heading
 HEADER = "the header"  # as a reason for leaving a row out
 HEADER_ROWS = 10  # the header is among the first
 FEWEST_UNDER_UNITS = 3
-TOTAL = r"(?i)^((grand |sub-?)?totals?|sum|average|mean):?$"
+TOTALS = [
+    spell(word) + ending
+    for word in ("total", "totals", "grand total", "subtotal", "sum", "average", "mean")
+    for spell in (str.lower, str.upper, str.title, str.capitalize)
+    for ending in ("", ":")
+]
 UNIT = re.compile(r"[(\[].*[)\]]|-+")
 INDEX_HEADINGS = ("", "Unnamed: 0")
 
@@ -66,6 +70,8 @@ def read_table(
     header_row = _find_header(table.rows, headings, likeness)
     if header_row is not None:
         table = _under_header(table, header_row)
+        if _starts_with_units(table, likeness):
+            table = table.without(np.arange(len(table)) == 0, "a row of units")
     table = table.without(_totals(table), "a row of totals")
     if '"' in text:
         table = _noting_long_rows(table)
@@ -97,15 +103,12 @@ def _without_comments(text: str, marks: str) -> tuple[str, list[int]]:
 
 def _without_margin(rows: Rows) -> Rows:
     """Without the columns on the left that are empty, but perhaps for a title."""
-    while len(rows):
-        filled = ~is_among(rows.column(0), [""])
-        is_title = (rows.widths == 1) & (np.arange(len(rows)) < min(HEADER_ROWS, len(rows) - 1))
-        if (filled & ~is_title).any() or is_title.all():
+    while len(rows) and not rows.take(slice(-1, None)).lists()[0][0]:
+        is_empty = is_among(rows.column(0), [""])
+        is_title = (rows.widths == 1) & (np.arange(len(rows)) < HEADER_ROWS)
+        if not (is_empty | is_title).all():
             break
-        shift = (~filled).astype(np.int64)
-        if not shift.any():
-            break
-        rows = Rows(rows.cells, rows.starts + shift, rows.widths - shift, rows.lines)
+        rows = Rows(rows.cells, rows.starts + is_empty, rows.widths - is_empty, rows.lines)
     return rows
 
 
@@ -176,20 +179,21 @@ def _are_twins(cells: list[str], columns: Sequence[Sequence[str]]) -> bool:
 def _under_header(table: Table, header_row: int) -> Table:
     (cells,) = table.rows.take(np.array([header_row])).lists()
     table = table.without(np.arange(len(table)) < header_row, "a title above the header")
-    same = np.flatnonzero(table.rows.widths == len(cells))
-    for column, cell in enumerate(cells):
-        same = same[is_among(table.rows.take(same).column(column), [cell])]
-    table = table.without(np.isin(np.arange(len(table)), same), HEADER)
+    same = np.flatnonzero(is_among(table.rows.column(0), cells[:1]) & (table.rows.widths == len(cells)))
+    for column in range(1, len(cells)):
+        same = same[is_among(table.rows.take(same).column(column), [cells[column]])]
+    is_header = np.zeros(len(table), bool)
+    is_header[same] = True
+    table = table.without(is_header, HEADER)
     index_columns = (0,) if cells[0] in INDEX_HEADINGS and len(cells) > 2 else ()
     header = [] if _is_counting(cells) else cells
-    table = replace(table, header=header, width=len(cells), index_columns=index_columns)
-    return table.without((np.arange(len(table)) == 0) & _starts_with_units(table), "a row of units")
+    return replace(table, header=header, width=len(cells), index_columns=index_columns)
 
 
-def _starts_with_units(table: Table) -> bool:
+def _starts_with_units(table: Table, likeness: Likeness | None) -> bool:
     """The first row has only brackets or dashes; or has words where all others have numbers, and no cell of theirs."""
     cells, *below = table.rows.lists(PROBE_ROWS)
-    if len(below) < FEWEST_UNDER_UNITS or table.width == 1:
+    if len(below) < FEWEST_UNDER_UNITS or table.width == 1 or (likeness and any(map(likeness, cells))):
         return False
     if all(UNIT.fullmatch(cell) for cell in cells if cell):
         return True
@@ -204,7 +208,7 @@ def _starts_with_units(table: Table) -> bool:
 
 def _totals(table: Table) -> Mask:
     """Rows that start with a word such as `Total`, and otherwise hold only numbers."""
-    found = as_mask(pc.match_substring_regex(table.rows.column(0), TOTAL)) & (table.width > 1)
+    found = is_among(table.rows.column(0), TOTALS) & (table.width > 1)
     found[found] = [
         all(NUMBER.fullmatch(cell) for cell in cells[1:] if cell) for cells in table.rows.take(found).lists()
     ]

@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Self
 
@@ -33,21 +33,25 @@ csv.field_size_limit(2**31 - 1)
 class Rows:
     """Only rows that hold anything. Cells are stripped, and a row ends with its last filled cell."""
 
-    cells: pa.Array  # the first is empty, and stands for every cell that a row lacks
+    cells: pa.Array
     starts: Numbers
     widths: Numbers
     lines: Numbers  # on which they begin
+    _columns: dict[int, pa.Array] = field(default_factory=dict, init=False)
 
     @classmethod
     def from_lists(cls, lists: pa.Array, lines: Numbers) -> Self:
         cells = pc.utf8_trim_whitespace(lists.flatten())
-        offsets = lists.offsets.to_numpy().astype(np.int64)
-        filled = np.flatnonzero(pc.binary_length(cells).to_numpy())
-        # For each row, the end of the last filled cell up to its own end. An empty row's lies before its start.
-        ends = np.append(0, filled + 1)[filled.searchsorted(offsets[1:])]
-        widths = ends - offsets[:-1]
-        cells = pa.concat_arrays([pa.array([""], TEXT), cells])
-        return cls(cells, offsets[:-1] + 1, widths, lines).take(widths > 0)
+        is_empty = as_mask(pc.equal(cells, ""))
+        offsets = lists.offsets.to_numpy()
+        starts = offsets[:-1].astype(np.int64)
+        widths = offsets[1:] - starts
+        padded = np.flatnonzero(widths)
+        while len(padded):
+            padded = padded[is_empty[starts[padded] + widths[padded] - 1]]
+            widths[padded] -= 1
+            padded = padded[widths[padded] > 0]
+        return cls(cells, starts, widths, lines).take(widths > 0)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -60,7 +64,11 @@ class Rows:
         return type(self)(self.cells, self.starts + columns, np.maximum(self.widths - columns, 0), self.lines)
 
     def column(self, column: int) -> pa.Array:
-        return self.cells.take(np.where(column < self.widths, self.starts + column, 0))
+        """A row that is too short gives an empty cell."""
+        if column not in self._columns:
+            places = pa.array(self.starts + column, mask=self.widths <= column)
+            self._columns[column] = self.cells.take(places).fill_null("")
+        return self._columns[column]
 
     def flat(self) -> pa.Array:
         """Every cell, row by row."""
@@ -84,17 +92,33 @@ def as_mask(flags: pa.Array) -> Mask:
 
 def split_plainly(text: str, delimiter: str, most_cells: int | None = None) -> Rows:
     """Quotes are characters like any other."""
-    most_splits = most_cells and most_cells - 1
+    lists = _split_lines(text, delimiter, most_cells and most_cells - 1)
+    return Rows.from_lists(lists, np.arange(1, len(lists) + 1))
+
+
+def _split_lines(text: str, delimiter: str, most_splits: int | None = None) -> pa.Array:
     lines = pc.split_pattern(pa.array([text], TEXT), "\n").flatten()
     if delimiter == " ":
-        lists = pc.ascii_split_whitespace(pc.utf8_trim_whitespace(lines), max_splits=most_splits)
-    else:
-        lists = pc.split_pattern(lines, delimiter, max_splits=most_splits)
-    return Rows.from_lists(lists, np.arange(1, len(lines) + 1))
+        return pc.ascii_split_whitespace(pc.utf8_trim_whitespace(lines), max_splits=most_splits)
+    return pc.split_pattern(lines, delimiter, max_splits=most_splits)
+
+
+def _split_simply_quoted(text: str, delimiter: str) -> Rows | None:
+    """The quick way for large files in which quotes only ever wrap a whole plain cell, as R writes its ids."""
+    lists = _split_lines(text, delimiter)
+    cells = lists.flatten()
+    is_wrapped = as_mask(pc.starts_with(cells, '"')) & as_mask(pc.ends_with(cells, '"'))
+    if (is_wrapped & (pc.binary_length(cells).to_numpy() == 1)).any() or 2 * is_wrapped.sum() != text.count('"'):
+        return None
+    unwrapped = pa.ListArray.from_arrays(lists.offsets, pc.ascii_trim(cells, '"'))
+    return Rows.from_lists(unwrapped, np.arange(1, len(lists) + 1))
 
 
 def _split_quoted(text: str, delimiter: str, strict: bool) -> Rows:
     """Python's parser, since Arrow's lets an unclosed quote swallow the rows below it, and counts no lines."""
+    simple = _split_simply_quoted(text, delimiter)
+    if simple is not None:
+        return simple
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
     lines = [1]
 

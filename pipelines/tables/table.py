@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from ...common.errors import UserError
 from .account import Account, Mask
-from .files import ESCAPED_STARTS, File, unescaped
+from .files import File, unescaped
 from .names import Names
 from .rows import TEXT, Rows, as_mask
 from .words import NO_VALUE, NUMBER, SPREADSHEET_ERRORS, heading, one_spelling, without_point
@@ -111,12 +112,10 @@ class Table:
     def with_values(self, column: int, what: str) -> Self:
         """Without the rows that say, as `NaN` does, that they have no `what`."""
         cells = self.rows.column(column)
-        missing = is_among(cells, NO_VALUE)
-        if missing.any():
-            sample = self.sample(column)
-            if 2 * sum(bool(COUNTRY_CODE.fullmatch(cell)) for cell in sample if cell != "NA") > len(sample):
-                missing &= ~is_among(cells, ["NA"])  # Namibia
-        return self.without(missing, f"the {what} is {cells[int(missing.argmax())].as_py()}")
+        sample = [cell for cell in self.sample(column) if cell != "NA"]
+        has_countries = 2 * sum(bool(COUNTRY_CODE.fullmatch(cell)) for cell in sample) > len(sample)
+        missing = is_among(cells, NO_VALUE - {"NA"} if has_countries else NO_VALUE)  # NA is Namibia's code
+        return self.without(missing, f"the {what} is {cells[int(missing.argmax())].as_py()} or the like")
 
     def labels(self, column: int) -> list[str]:
         names = self.ids(column, "label", as_written=False)
@@ -125,8 +124,9 @@ class Table:
     def ids(self, column: int, what: str, as_written: bool = True) -> Names:
         """Any strings that fit on a line. With `as_written`, none may show that a tool has taken it for a number."""
         names = Names.from_arrow(self._filled(column, what))
-        if any(name.startswith(ESCAPED_STARTS) for name in names.distinct):
-            names = Names.of([unescaped(name) for name in names.distinct]).at(names.codes)
+        spellings = _plain_spellings(names.distinct)
+        if spellings != names.distinct:
+            names = Names.of(spellings).at(names.codes)
         self.refuse(names.where(["\n" in name for name in names.distinct]), f"a quote runs on past the {what}")
         if as_written:
             self.refuse_rewritten(names, what)
@@ -144,9 +144,10 @@ class Table:
                 raise self.fault(row, f"the {what} {name!r} has been written as a number. Save the ids as text")
 
     def numbers_or_nan(self, column: int) -> NDArray[np.float64]:
-        cells = self.rows.column(column)
+        encoded = self.rows.column(column).dictionary_encode()
+        cells = encoded.dictionary
         numbers = pc.if_else(pc.match_substring_regex(cells, f"^{NUMBER.pattern}$"), cells, "nan")
-        return pc.replace_substring(numbers, ",", ".").cast(pa.float64()).to_numpy()
+        return pc.replace_substring(numbers, ",", ".").cast(pa.float64()).take(encoded.indices).to_numpy()
 
     def numbers(self, column: int, what: str) -> NDArray[np.float64]:
         cells = self._filled(column, what)
@@ -154,6 +155,13 @@ class Table:
         faulty = ~np.isfinite(numbers)
         self.refuse(faulty, f"the {what}, {cells[int(faulty.argmax())].as_py()[:40]!r}, is not a number")
         return numbers
+
+
+def _plain_spellings(names: list[str]) -> list[str]:
+    """Without a spreadsheet's apostrophe. A name whose accents are stored in two ways gets one of them."""
+    known = set(names)
+    composed = (normalize("NFC", name) for name in names)
+    return [unescaped(other if other in known else name) for name, other in zip(names, composed, strict=True)]
 
 
 def is_among(cells: pa.Array, words: Collection[str]) -> Mask:

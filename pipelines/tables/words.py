@@ -11,7 +11,7 @@ WHOLE_WITH_POINT = re.compile(r"(-?\d+)[.,]0+")
 SPREADSHEET_ERRORS = frozenset({"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!"})
 # As pandas, R, databases and people write that there is no value.
 NO_VALUE = frozenset(
-    {"NaN", "nan", "NAN", "NA", "N/A", "n/a", "n.a.", "<NA>", "NULL", "null", "None", r"\N", "undefined"}
+    {"NaN", "nan", "NAN", "NA", "N/A", "n/a", "n.a.", "<NA>", "NULL", "null", "None", r"\N", "undefined", "inf"}
 )
 RECBOLE_TYPE = re.compile(r":(token|float)(_seq)?$")
 
