@@ -18,9 +18,15 @@ from viewmill.pipelines.text import eda
 from viewmill.pipelines.text.files import TextFile
 from viewmill.pipelines.text.synonyms import open_thesaurus
 
-SENTENCES, HELD_OUT, WIDTH, TOKENS = 500, 50, 100, 50
-ALPHA, COPIES = 0.05, 16  # as the paper advises for 500 sentences
-BATCH, PATIENCE = 64, 3
+SENTENCES = 500
+HELD_OUT = 50
+WIDTH = 100
+TOKENS = 50
+# As the paper advises for 500 sentences.
+ALPHA = 0.05
+COPIES = 16
+BATCH = 64
+PATIENCE = 3
 Data = tuple[Tensor, Tensor]
 
 
@@ -29,7 +35,8 @@ def accuracy(table: Tensor, train: Data, held_out: Data, test: Data) -> float:
         *(nn.Conv1d(WIDTH, 128, 5), nn.ReLU(), nn.AdaptiveMaxPool1d(1), nn.Flatten()),
         *(nn.Linear(128, 20), nn.ReLU(), nn.Linear(20, 2)),
     )
-    optimiser, best = torch.optim.Adam(network.parameters()), (torch.inf, 0, network)
+    optimiser = torch.optim.Adam(network.parameters())
+    best = (torch.inf, 0, network)
     for epoch in count():
         for rows in torch.randperm(len(train[1])).split(BATCH):
             optimiser.zero_grad()
@@ -43,7 +50,8 @@ def accuracy(table: Tensor, train: Data, held_out: Data, test: Data) -> float:
 
 
 def compare(model: str, seeds: Iterable[int]) -> dict[str, float]:
-    encoder, thesaurus = load_text_encoder(model), open_thesaurus(None)
+    encoder = load_text_encoder(model)
+    thesaurus = open_thesaurus(None)
     stopped = eda.stop_words(harness.shared("text/stopwords.txt"))
     centred = encoder.token_table.detach() - encoder.token_table.detach().mean(0)
     table = centred @ torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -WIDTH:]
@@ -57,11 +65,14 @@ def compare(model: str, seeds: Iterable[int]) -> dict[str, float]:
         sentences, labels = TextFile(harness.shared(f"text/sst2/{part}.tsv.gz")).labelled()
         return list(zip(map(eda.cleaned, sentences), labels, strict=True))
 
-    everything, test, scores = read("train"), prepared(read("test")), {"without": [], "with": []}
+    everything = read("train")
+    test = prepared(read("test"))
+    scores = {"without": [], "with": []}
     for seed in seeds:
         torch.manual_seed(seed)
         chosen = [everything[row] for row in torch.randperm(len(everything))[:SENTENCES]]
-        held_out, train = prepared(chosen[:HELD_OUT]), chosen[HELD_OUT:]  # split first, so that no copy leaks
+        held_out = prepared(chosen[:HELD_OUT])  # split first, so that no copy leaks
+        train = chosen[HELD_OUT:]
         words = eda.Words([text for text, _ in train], thesaurus, stopped, torch.device("cpu"))
         copies = eda.augmented(words, ALPHA, COPIES, seed)
         more = [(text, label) for (_, label), own in zip(train, copies, strict=True) for text in own]

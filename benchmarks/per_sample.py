@@ -25,8 +25,11 @@ Call = Callable[[], Any]
 def text(sentences: list[str], model: str, kind: str, batch_size: int) -> Call:
     from transformers import AutoTokenizer
 
-    tokenizer, stopped, thesaurus = AutoTokenizer.from_pretrained(model), stop_words(None), open_thesaurus(None)
-    vocabulary, synonyms = tokenizer.get_vocab(), cache(lambda word: [] if word in stopped else thesaurus(word))
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    stopped = stop_words(None)
+    thesaurus = open_thesaurus(None)
+    vocabulary = tokenizer.get_vocab()
+    synonyms = cache(lambda word: [] if word in stopped else thesaurus(word))
     names = {token: name for name, token in vocabulary.items()}
     token_synonyms = cache(lambda token: [vocabulary[each] for each in synonyms(names[token]) if each in vocabulary])
 
@@ -34,7 +37,8 @@ def text(sentences: list[str], model: str, kind: str, batch_size: int) -> Call:
         return tokenizer(sentence, add_special_tokens=False, truncation=True, max_length=30)["input_ids"]
 
     def clear_view(row: list[int]) -> list[int]:
-        row, size = list(row), max(round(0.05 * len(row)), 1)
+        row = list(row)
+        size = max(round(0.05 * len(row)), 1)
         eligible = [place for place, token in enumerate(row) if token_synonyms(token)]
         for place in random.sample(eligible, min(round(0.1 * len(row)), len(eligible))):
             row[place] = random.choice(token_synonyms(row[place]))
@@ -44,16 +48,20 @@ def text(sentences: list[str], model: str, kind: str, batch_size: int) -> Call:
         return [2 if place in gone else token for place, token in enumerate(row) if not {place, place - 1} <= gone]
 
     def masked_view(row: list[int]) -> list[list[int]]:
-        row, targets = list(row), [-1] * len(row)
+        row = list(row)
+        targets = [-1] * len(row)
         for place in random.sample(range(len(row)), max(round(0.15 * len(row)), 1)):
-            targets[place], fate = row[place], random.random()
+            targets[place] = row[place]
+            fate = random.random()
             row[place] = (
                 tokenizer.mask_token_id if fate < 0.8 else random.randrange(30_000) if fate < 0.9 else row[place]
             )
         return [row, targets]
 
     def eda_view(words: list[str]) -> list[int]:
-        words, edits, edit = list(words), max(int(0.1 * len(words)), 1), random.randrange(4)
+        words = list(words)
+        edits = max(int(0.1 * len(words)), 1)
+        edit = random.randrange(4)
         eligible = [word for word in words if synonyms(word.lower())] if edit < 2 else []
         if edit == 0:
             chosen = random.sample(sorted(set(eligible)), min(edits, len(set(eligible))))
@@ -64,7 +72,8 @@ def text(sentences: list[str], model: str, kind: str, batch_size: int) -> Call:
                 words.insert(random.randrange(len(words)), random.choice(synonyms(random.choice(eligible).lower())))
             if edit == 2 and len(words) > 1:
                 first, second = random.sample(range(len(words)), 2)
-                words[first], words[second] = words[second], words[first]
+                words[first] = words[second]
+                words[second] = words[first]
         return tokens(" ".join([word for word in words if edit != 3 or random.random() > 0.1] or words[:1]))
 
     def sample(sentence: str) -> list[torch.Tensor]:
@@ -77,7 +86,8 @@ def text(sentences: list[str], model: str, kind: str, batch_size: int) -> Call:
 
     def batch() -> list[Any]:
         views = zip(*map(sample, random.sample(sentences, batch_size)), strict=True)
-        return [(padded := pad_sequence(view, batch_first=True), padded != 0) for view in views]
+        padded = [pad_sequence(view, batch_first=True) for view in views]
+        return [(tokens, tokens != 0) for tokens in padded]
 
     return batch
 
@@ -87,7 +97,10 @@ def edited_graph(graph: Any, ratio: float = 0.2) -> Any:
     from torch_geometric.data import Data
     from torch_geometric.utils import subgraph, to_undirected
 
-    x, edges, nodes, edit = graph.x, graph.edge_index, graph.num_nodes, random.randrange(4)
+    x = graph.x
+    edges = graph.edge_index
+    nodes = graph.num_nodes
+    edit = random.randrange(4)
     changed = int(ratio * nodes)
     if edit == 2:
         pairs = edges[:, edges[0] < edges[1]]
@@ -106,11 +119,13 @@ def _grown(edges: torch.Tensor, nodes: int, size: int) -> list[int]:
     neighbours: list[list[int]] = [[] for _ in range(nodes)]
     for source, target in zip(*edges.tolist(), strict=True):
         neighbours[source].append(target)
-    kept, frontier = [], [random.randrange(nodes)]
+    kept = []
+    frontier = [random.randrange(nodes)]
     seen = set(frontier)
     while frontier and len(kept) < size:
         kept.append(frontier.pop(random.randrange(len(frontier))))
-        frontier += (new := [node for node in neighbours[kept[-1]] if node not in seen])
+        new = [node for node in neighbours[kept[-1]] if node not in seen]
+        frontier += new
         seen.update(new)
     return kept
 
@@ -138,18 +153,25 @@ def _matrix(links: Any) -> Any:
 
 def gcc(links: Any, batch_size: int, dense: bool) -> Call:
     """With the sparse eigensolver that GCC's authors use, or with a `dense` one."""
-    matrix, neighbours = _matrix(links), [row.tolist() for row in links.values.split(links.counts.tolist())]
+    matrix = _matrix(links)
+    neighbours = [row.tolist() for row in links.values.split(links.counts.tolist())]
     reach = [len(row) ** 0.75 for row in neighbours]
 
     def view(seed: int) -> list[Any]:
-        visited, node, left = {seed}, seed, max(256, round(reach[seed] * math.e / (math.e - 1) / 0.8))
+        visited = {seed}
+        node = seed
+        left = max(256, round(reach[seed] * math.e / (math.e - 1) / 0.8))
         while left > 0 or node != seed:
-            visited.add(node := random.choice(neighbours[node]))
-            node, left = seed if random.random() < 0.8 else node, left - 1
+            node = random.choice(neighbours[node])
+            visited.add(node)
+            node = seed if random.random() < 0.8 else node
+            left = left - 1
         nodes = sorted(visited)
-        own, count = matrix[nodes][:, nodes], min(len(nodes) - 2, 32)
+        own = matrix[nodes][:, nodes]
+        count = min(len(nodes) - 2, 32)
         scales = sparse.diags_array(own.sum(1) ** -0.5)
-        scaled, vectors = scales @ own @ scales, np.zeros((len(nodes), 0))
+        scaled = scales @ own @ scales
+        vectors = np.zeros((len(nodes), 0))
         if count > 0:
             vectors = np.linalg.eigh(scaled.toarray())[1][:, -count:] if dense else eigsh(scaled, count, which="LA")[1]
         return [own, F.pad(F.normalize(torch.tensor(vectors).float()), (0, 32 - vectors.shape[1]))]
@@ -163,14 +185,16 @@ def gcc(links: Any, batch_size: int, dense: bool) -> Call:
 
 def sgl(links: Any, users: int, batch_size: int) -> Call:
     """A whole epoch: its two views, and its triples."""
-    pairs, items = sparse.triu(_matrix(links)).tocoo(), len(links) - users
+    pairs = sparse.triu(_matrix(links)).tocoo()
+    items = len(links) - users
     lists = [row.tolist() for row in links.values.split(links.counts.tolist())[:users]]
     sets = [set(row) for row in lists]
 
     def view() -> torch.Tensor:
         kept = np.random.permutation(pairs.nnz)[: int(0.9 * pairs.nnz)]
         half = sparse.csr_array((pairs.data[kept], (pairs.row[kept], pairs.col[kept])), pairs.shape)
-        scales = sparse.diags_array(np.maximum((whole := half + half.T).sum(1), 1) ** -0.5)
+        whole = half + half.T
+        scales = sparse.diags_array(np.maximum(whole.sum(1), 1) ** -0.5)
         scaled = (scales @ whole @ scales).tocoo()
         return torch.sparse_coo_tensor(
             np.stack([scaled.row, scaled.col]), scaled.data, scaled.shape, check_invariants=False
@@ -178,8 +202,9 @@ def sgl(links: Any, users: int, batch_size: int) -> Call:
 
     def triple() -> tuple[int, int, int]:
         user = random.randrange(users)
-        while (lacked := users + random.randrange(items)) in sets[user]:
-            pass
+        lacked = users + random.randrange(items)
+        while lacked in sets[user]:
+            lacked = users + random.randrange(items)
         return user, random.choice(lists[user]), lacked
 
     batches = range(pairs.nnz // batch_size)

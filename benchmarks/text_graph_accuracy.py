@@ -34,8 +34,11 @@ PUBLISHED = {
 
 class Study:
     def __init__(self, out: Path, quick: bool) -> None:
-        self.out, self.device, self.quick = out, harness.device(), quick
-        self.seeds, self.settings = range(1 if quick else SEEDS), {"monitor.evaluations": 0}
+        self.out = out
+        self.device = harness.device()
+        self.quick = quick
+        self.seeds = range(1 if quick else SEEDS)
+        self.settings = {"monitor.evaluations": 0}
         self.settings |= {"steps": 5} if quick else {}
 
     def train(self, recipe: str, name: str, data: Path, **settings: Any) -> str:
@@ -46,9 +49,8 @@ class Study:
         train, dev, test = (harness.shared(f"text/stsb/{part}.csv.gz") for part in ("train", "dev", "test"))
         scored = set(TextFile(test).sentences())
         self.out.mkdir(parents=True, exist_ok=True)
-        (corpus := self.out / "sentences.txt").write_text(
-            "\n".join(sentence for sentence in TextFile(train).sentences() if sentence not in scored)
-        )
+        corpus = self.out / "sentences.txt"
+        corpus.write_text("\n".join(sentence for sentence in TextFile(train).sentences() if sentence not in scored))
         encoders = {"before": DISTILBERT, "after": self.train(recipe, recipe, corpus, val=dev)}
         results = {when: table_protocols.sts(where, test, self.device) for when, where in encoders.items()}
         scores = {f"spearman {when}": result["spearman"] for when, result in results.items()}
@@ -59,15 +61,17 @@ class Study:
         return scores | {"word overlap": results["after"]["word_overlap"]}
 
     def graphs(self, recipe: str, name: str, seeds: int = SEEDS) -> dict[str, Any]:
-        data, results = harness.shared(f"graphs/{name}"), []
+        data = harness.shared(f"graphs/{name}")
+        results = []
         for seed in self.seeds[:seeds]:
             run = self.train(recipe, f"{recipe}-{name}-{seed}", data, seed=seed)
-            results.append(table_protocols.folds(run, data, self.device, seed=seed))
+            results.append(table_protocols.folds(run, data, self.device, seed=seed, keep_repeats=True))  # as published
         by_seed = [result["accuracy"] for result in results]
         return {
             "accuracy": statistics.mean(by_seed),
             "deviation": statistics.pstdev(by_seed),
             "untrained": statistics.mean(result["untrained"]["accuracy"] for result in results),
+            "degree": statistics.mean(result["degree"]["accuracy"] for result in results),
         }
 
     def interactions(self, recipe: str) -> dict[str, Any]:

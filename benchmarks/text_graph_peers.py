@@ -34,7 +34,8 @@ def graphcl(data: Path, tick: Tick) -> None:
     from torch_geometric.loader import DataLoader
     from torch_geometric.nn import GINConv, global_add_pool
 
-    file, device = read_graphs(data), harness.device()
+    file = read_graphs(data)
+    device = harness.device()
     graphs = per_sample.geometric_graphs(file.graphs(file.kinds()))
     convolutions = nn.ModuleList(
         GINConv(nn.Sequential(nn.Linear(before, 32), nn.ReLU(), nn.Linear(32, 32)))
@@ -45,7 +46,8 @@ def graphcl(data: Path, tick: Tick) -> None:
     model = nn.ModuleList([convolutions, norms, head]).to(device)
 
     def encode(batch: Any) -> Tensor:
-        states, sums = batch.x, []
+        states = batch.x
+        sums = []
         for convolution, norm in zip(convolutions, norms, strict=True):
             states = norm(convolution(states, batch.edge_index).relu())
             sums.append(global_add_pool(states, batch.batch, len(batch)))
@@ -68,9 +70,13 @@ def sgl(data: Path, tick: Tick) -> None:
     from torch_geometric.nn.conv.gcn_conv import gcn_norm
     from torch_geometric.utils import dropout_edge, to_torch_csr_tensor
 
-    ours, device = Recommender.untrained(read_pairs(data).pairs, 64, 3).backbone, harness.device()
-    links, users, nodes = ours.links.to(device), ours.users, len(ours.links)
-    edges, model = torch.stack([links.owners, links.values]), LightGCN(nodes, 64, 3, normalize=False).to(device)
+    ours = Recommender.untrained(read_pairs(data).pairs, 64, 3).backbone
+    device = harness.device()
+    links = ours.links.to(device)
+    users = ours.users
+    nodes = len(ours.links)
+    edges = torch.stack([links.owners, links.values])
+    model = LightGCN(nodes, 64, 3, normalize=False).to(device)
 
     def matrix(edges: Tensor) -> Tensor:
         return to_torch_csr_tensor(*gcn_norm(edges, num_nodes=nodes, add_self_loops=False), size=nodes)
@@ -86,7 +92,8 @@ def sgl(data: Path, tick: Tick) -> None:
             total = total + 0.005 * F.cross_entropy(logits, rows - start, reduction="sum")
         return total
 
-    whole, optimiser = matrix(edges), torch.optim.Adam(model.parameters(), fused=True)
+    whole = matrix(edges)
+    optimiser = torch.optim.Adam(model.parameters(), fused=True)
     epochs = ([matrix(dropout_edge(edges, 0.1, force_undirected=True)[0]) for _ in range(2)] for _ in count())
     _train(model, (loss(views) for views in epochs for _ in range(edges.shape[1] // 4096)), optimiser.step, 2048, tick)
 
@@ -97,10 +104,13 @@ def simcse(data: Path, backbone: str, tick: Tick) -> None:
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
     from sentence_transformers.util import batch_to_device
 
-    device, dtype, sentences = harness.device(), DTYPES[choose_precision("auto")], TextFile(data).sentences()
+    device = harness.device()
+    dtype = DTYPES[choose_precision("auto")]
+    sentences = TextFile(data).sentences()
     model = SentenceTransformer(backbone, device=str(device)).train()
     model.max_seq_length = 32
-    criterion, optimiser = MultipleNegativesRankingLoss(model), torch.optim.AdamW(model.parameters(), 3e-5, fused=True)
+    criterion = MultipleNegativesRankingLoss(model)
+    optimiser = torch.optim.AdamW(model.parameters(), 3e-5, fused=True)
 
     def loss() -> Tensor:
         tokens = batch_to_device(model.preprocess(random.sample(sentences, 64)), device)

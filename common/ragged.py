@@ -47,7 +47,8 @@ class Ragged:
     @classmethod
     def from_keys(cls, keys: Tensor, rows: int, width: int) -> "Ragged":
         """From rising keys, each row × width + value."""
-        return cls(keys - (owners := keys // width) * width, offsets_of(owners.bincount(minlength=rows)))
+        owners = keys // width
+        return cls(keys - owners * width, offsets_of(owners.bincount(minlength=rows)))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -63,7 +64,8 @@ class Ragged:
     def owners(self) -> Tensor:
         """The row of each value."""
         # Five times as fast as repeat_interleave on a CPU.
-        ends, steps = self.offsets[1:], self.offsets.new_zeros(len(self.values) + 1)
+        ends = self.offsets[1:]
+        steps = self.offsets.new_zeros(len(self.values) + 1)
         return steps.scatter_add_(0, ends, torch.ones_like(ends))[:-1].cumsum_(0)
 
     def spread(self, by_row: Tensor) -> Tensor:
@@ -84,10 +86,10 @@ class Ragged:
 
     def with_rows(self, rows: Tensor, new: "Ragged") -> "Ragged":
         """These rows give way to those of `new`."""
-        both = Ragged(
-            torch.cat([self.values, new.values]), torch.cat([self.offsets[:-1], new.offsets + len(self.values)])
-        )
-        return both.take(counting(len(self), rows).scatter_(0, rows, len(self) + counting(len(rows), rows)))
+        offsets = torch.cat([self.offsets[:-1], new.offsets + len(self.values)])
+        both = Ragged(torch.cat([self.values, new.values]), offsets)
+        sources = counting(len(self), rows).scatter_(0, rows, len(self) + counting(len(rows), rows))
+        return both.take(sources)
 
     def filtered(self, keep: Tensor) -> "Ragged":
         return Ragged(self.values.masked_select(keep), offsets_of(keep).index_select(0, self.offsets))
@@ -105,9 +107,12 @@ class Ragged:
 
     def of_like_length(self, budget: int) -> Iterator[Tensor]:
         """All rows' numbers, longest first, in runs whose padded size is within the budget."""
-        order, done = self.counts.argsort(descending=True, stable=True), 0
+        order = self.counts.argsort(descending=True, stable=True)
+        done = 0
         while done < len(order):
-            yield (rows := order[done : done + max(budget // (int(self.counts[order[done]]) + 2), 1)])
+            longest = int(self.counts[order[done]]) + 2  # with the special tokens
+            rows = order[done : done + max(budget // longest, 1)]
+            yield rows
             done += len(rows)
 
     def _read(self, places: Tensor, wanted: Tensor) -> Tensor:
@@ -139,7 +144,8 @@ def normalised(links: Ragged, kept: Tensor | None = None) -> Sparse:
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, dense: Tensor, matrix: Sparse) -> Tensor:
-        ctx.matrix, rows = matrix, matrix.rows
+        ctx.matrix = matrix
+        rows = matrix.rows
         weights = None if matrix.weights is None else matrix.weights.to(dense.dtype)
         return F.embedding_bag(
             rows.values, dense.detach().contiguous(), rows.offsets[:-1], mode="sum", per_sample_weights=weights

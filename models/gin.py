@@ -1,17 +1,18 @@
 """Graph isomorphism networks (Xu et al. 2019), as GraphCL and GCC each set them up. They take `Graphs`."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..pipelines.graphs.graphs import Graphs
 from .backbone import Backbone
 
-HIGHEST_DEGREE, DEGREE_WIDTH = 512, 16
+HIGHEST_DEGREE = 512
+DEGREE_WIDTH = 16
 
 
-def _pooled_layers(layers: nn.ModuleList, states: Tensor, graphs: Any) -> Iterator[Tensor]:
+def _pooled_layers(layers: nn.ModuleList, states: Tensor, graphs: Graphs) -> Iterator[Tensor]:
     """Each layer's states, summed over each graph's nodes."""
     for layer in layers:
         states = layer(states + graphs.adjacency @ states)
@@ -31,7 +32,7 @@ class _Joined(nn.Module):
         )
         xavier(self)
 
-    def forward(self, graphs: Any) -> Tensor:
+    def forward(self, graphs: Graphs) -> Tensor:
         inputs = graphs.features.to(next(self.parameters()).dtype)
         return torch.cat(list(_pooled_layers(self.layers, inputs, graphs)), 1)
 
@@ -41,7 +42,7 @@ class _Structural(nn.Module):
 
     def __init__(self, inputs: int, width: int, depth: int) -> None:
         super().__init__()
-        widths = inputs + DEGREE_WIDTH, *[width] * depth
+        widths = [inputs + DEGREE_WIDTH, *[width] * depth]
         self.degrees = nn.Embedding(HIGHEST_DEGREE + 1, DEGREE_WIDTH)
         self.layers = nn.ModuleList(
             nn.Sequential(
@@ -52,10 +53,10 @@ class _Structural(nn.Module):
         )
         self.read_outs = nn.ModuleList(nn.Sequential(nn.Linear(before, width), nn.Dropout(0.5)) for before in widths)
 
-    def forward(self, graphs: Any) -> Tensor:
+    def forward(self, graphs: Graphs) -> Tensor:
         degrees = self.degrees(graphs.links.counts.clamp_max(HIGHEST_DEGREE))
         inputs = torch.cat([graphs.features.to(degrees.dtype), degrees], 1)
-        sums = graphs.pooling @ inputs, *_pooled_layers(self.layers, inputs, graphs)
+        sums = [graphs.pooling @ inputs, *_pooled_layers(self.layers, inputs, graphs)]
         outputs = [read_out(each) for read_out, each in zip(self.read_outs, sums, strict=True)]
         return nn.functional.normalize(torch.stack(outputs).sum(0))
 
@@ -68,7 +69,8 @@ def xavier(network: nn.Module) -> nn.Module:
     return network
 
 
-def build_gin(structural: bool, inputs: int, width: int, depth: int) -> Backbone:
-    backbone = Backbone((_Structural if structural else _Joined)(inputs, width, depth))
+def build_gin(structural: bool, inputs: int, width: int, depth: int) -> Backbone[Graphs]:
+    network = _Structural if structural else _Joined
+    backbone = Backbone[Graphs](network(inputs, width, depth))
     backbone.width = width if structural else width * depth
     return backbone

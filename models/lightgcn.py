@@ -9,12 +9,14 @@ from ..common.ragged import Ragged, Sparse, normalised
 from .backbone import Backbone
 
 
-class LightGCN(Backbone):
+class LightGCN(Backbone[Sequence[Sparse] | None]):
     """Nodes are the users, then the items. The graph is part of the weights, which mean nothing without it."""
 
     def __init__(self, links: Ragged, users: int, width: int, layers: int) -> None:
         super().__init__(nn.Module())
-        self.users, self.width, self.layers = users, width, layers
+        self.users = users
+        self.width = width
+        self.layers = layers
         tables = [nn.init.xavier_uniform_(torch.empty(rows, width)) for rows in (users, len(links) - users)]
         self.net.register_parameter("table", nn.Parameter(torch.cat(tables)))
         self.net.register_buffer("neighbours", links.values)
@@ -31,7 +33,9 @@ class LightGCN(Backbone):
 
     def _pooled(self, inputs: Sequence[Sparse] | None) -> Tensor:
         """Every node's vector, on the whole graph or on a view that has a matrix for each layer."""
-        states, total = self.table, self.table.clone()
+        states = self.table
+        total = self.table.clone()
         for matrix in inputs or [Sparse(self.links, self.get_buffer("weights"))] * self.layers:
-            total += (states := matrix @ states)
+            states = matrix @ states
+            total += states
         return total.mul_(1 / (self.layers + 1))

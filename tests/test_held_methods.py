@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from held_support import HELD_METHODS, held_settings, open_run, train_held
 from support import (
     CPU,
+    DEVICE,
     ROOT,
     assert_identical,
     final_state,

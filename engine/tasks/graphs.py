@@ -50,6 +50,8 @@ class GraphTask(ResidentTask):
         self, config: GraphConfig | WalkConfig, device: torch.device, dtype: torch.dtype, network: nn.Module | None
     ) -> None:
         super().__init__(config, device, dtype, network)
+        if config.backbone_options:
+            raise UserError("backbone_options is for images and text. Set the keys under `gin` instead.")
         self.file = read_graphs(config.data, None if config.val else config.labels, config.columns)
         self._scored = read_graphs(config.val, config.labels, config.columns) if config.val else self.file
         self.accounts = [self.file.account, self._scored.account] if config.val else [self.file.account]

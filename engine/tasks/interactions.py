@@ -31,7 +31,7 @@ class InteractionConfig(ResidentConfig):
     """The only network for pairs."""
     weights: None = None
     """There are no starting weights, since a table of vectors belongs to its own users and items."""
-    chunks: Literal[1] = 1
+    chunks: Literal[1] | None = 1
     """Gradient caching does not apply, since every step uses the whole graph."""
     lightgcn: LightGcnShape = LightGcnShape()
     """The size of the network."""
@@ -58,6 +58,8 @@ class InteractionTask(ResidentTask):
         self, config: InteractionConfig, device: torch.device, dtype: torch.dtype, network: nn.Module | None
     ) -> None:
         super().__init__(config, device, dtype, network)
+        if config.backbone_options:
+            raise UserError("backbone_options is for images and text. Set the keys under `lightgcn` instead.")
         if config.split and config.val:
             raise UserError("Give --split or --val, not both: --split makes its own validation set.")
         file = read_pairs(config.data, config.columns, config.min_rating, timed=config.split == "time")

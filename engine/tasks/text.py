@@ -67,7 +67,7 @@ class TextTask(ResidentTask):
         edited_views = max(len(self._columns), 2)
         self.views = (edited_views, 1) if config.views.masked else (edited_views,)
 
-        self.encoder = load_text_encoder(config.weights or config.backbone, config.pooling)
+        self.encoder = load_text_encoder(config.weights or config.backbone, config.pooling, config.backbone_options)
         self.backbone.pretrained = True
         if config.dense:
             self.encoder.add_dense()

@@ -37,7 +37,7 @@ class GinShape(Settings):
 
 @dataclass
 class GraphEncoder(TableEncoder):
-    backbone: Backbone
+    backbone: Backbone[Graphs]
     shape: GinShape
     kinds: list[str]  # the node labels that it knows
     walks: Walks | None  # GCC's

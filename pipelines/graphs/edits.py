@@ -14,17 +14,19 @@ from ..resident import Draw, ResidentFeed, by_step, own_rows
 from .graphs import Graphs, linked
 
 Edit = Literal["nodes", "subgraph", "edges", "attributes"]
-RELEASED_RATIO, RELEASED_NEIGHBOURS = 0.1, 0.2
+RELEASED_RATIO = 0.1
+RELEASED_NEIGHBOURS = 0.2
 RELAXATIONS_AT_ONCE = 4
 ENTRIES_AT_ONCE = 2**19
 
 
 class GraphEdits(Settings):
-    edits: tuple[Edit, ...] = Field(
-        default=("nodes", "subgraph", "edges", "attributes"), min_length=1
-    )  # one for each graph
+    edits: tuple[Edit, ...] = Field(default=("nodes", "subgraph", "edges", "attributes"), min_length=1)
+    """Each graph gets one of these edits, at random."""
     ratio: float = Field(default=0.2, gt=0, lt=1)
-    released: bool = False  # as the authors' code has them, which is not as their paper does
+    """The share of the nodes or edges that an edit changes."""
+    released: bool = False
+    """Edit as the authors' code does, which is not as their paper says."""
 
 
 def lowest(groups: Ragged, keys: Tensor, counts: Tensor) -> Tensor:
@@ -51,25 +53,30 @@ def outside_subgraph(graphs: Graphs, chosen: Tensor, settings: GraphEdits, draw:
     memory, the next to join is a uniform draw from the frontier, and all graphs can grow at once.
     """
     part = graphs.take(chosen)
-    sizes, links = part.members.counts, part.links
+    sizes = part.members.counts
+    links = part.links
     delays = -(1 - draw.uniform(len(links))).log()
     times = torch.full_like(delays, torch.inf).index_fill_(0, part.starts[:-1] + draw.below(sizes), 0)
-    arrival, earlier = links.spread(delays), None
+    arrival = links.spread(delays)
+    earlier = None
     while earlier is None or not (settings.released or torch.equal(earlier, times)):
         for _ in range(1 if settings.released else RELAXATIONS_AT_ONCE):
             earlier = times
             times = times.scatter_reduce(0, links.owners, times.index_select(0, links.values) + arrival, "amin")
-    kept = (
-        1 + whole_share(sizes, RELEASED_NEIGHBOURS) if settings.released else sizes - whole_share(sizes, settings.ratio)
-    )
+    if settings.released:
+        kept = 1 + whole_share(sizes, RELEASED_NEIGHBOURS)
+    else:
+        kept = sizes - whole_share(sizes, settings.ratio)
     inside = lowest(part.members, 1 - 1 / (1 + times.double()), kept) & times.isfinite()
     return _mask_of(graphs, graphs.members.take(chosen).values, ~inside)
 
 
 def change_edges(graphs: Graphs, chosen: Tensor, settings: GraphEdits, draw: Draw) -> Graphs:
     """A share of the edges gives way to as many random pairs. The released edit only removes, by direction."""
-    part, members = graphs.take(chosen), graphs.members.take(chosen)
-    links, nodes = part.links, len(part.links)
+    part = graphs.take(chosen)
+    members = graphs.members.take(chosen)
+    links = part.links
+    nodes = len(part.links)
     edges = Ragged(links.owners * nodes + links.values, links.offsets[part.starts])
     edges = edges if settings.released else edges.filtered(links.owners < links.values)
     counts = whole_share(edges.counts, RELEASED_RATIO if settings.released else settings.ratio)
@@ -77,7 +84,8 @@ def change_edges(graphs: Graphs, chosen: Tensor, settings: GraphEdits, draw: Dra
     if settings.released:
         links = Ragged.from_keys(kept, nodes, nodes)
     else:
-        sizes, starts = (each.repeat_interleave(counts) for each in (members.counts, part.starts[:-1]))
+        sizes = members.counts.repeat_interleave(counts)
+        starts = part.starts[:-1].repeat_interleave(counts)
         first = draw.below(sizes)
         second = (first + 1 + draw.below(sizes - 1)) % sizes
         links = linked(torch.cat([kept // nodes, starts + first]), torch.cat([kept % nodes, starts + second]), nodes)
@@ -90,7 +98,8 @@ def edited(graphs: Graphs, settings: GraphEdits, draw: Draw) -> Graphs:
     ratio = RELEASED_RATIO if settings.released else settings.ratio
     dropped = torch.zeros(len(graphs.features), dtype=torch.bool, device=kinds.device)
     for kind, edit in enumerate(settings.edits):
-        if not len(chosen := (kinds == kind).nonzero()[:, 0]):
+        chosen = (kinds == kind).nonzero()[:, 0]
+        if not len(chosen):
             continue
         if edit == "nodes":
             dropped |= _among(graphs, chosen, ratio, draw)
@@ -107,13 +116,16 @@ def edited(graphs: Graphs, settings: GraphEdits, draw: Draw) -> Graphs:
 
 class EditFeed(ResidentFeed):
     def __init__(self, graphs: Graphs, settings: GraphEdits, device: torch.device) -> None:
-        self.graphs, self.settings, self.device = graphs.to(device), settings, device
-        self.samples_at_once = min(
-            ENTRIES_AT_ONCE * len(graphs) // (len(graphs.links.values) + len(graphs.links)), 4096
-        )
+        self.graphs = graphs.to(device)
+        self.settings = settings
+        self.device = device
+        entries = len(graphs.links.values) + len(graphs.links)
+        self.samples_at_once = min(ENTRIES_AT_ONCE * len(graphs) // entries, 4096)
 
     def make(self, ids: Tensor, own: slice, draw: Draw) -> list[Batch[Graphs]]:
-        views = [plain := self.graphs.take(ids.flatten()), edited(plain, self.settings, draw)]
-        if len(rows := own_rows(ids, own)) < len(plain):
+        plain = self.graphs.take(ids.flatten())
+        views = [plain, edited(plain, self.settings, draw)]
+        rows = own_rows(ids, own)
+        if len(rows) < len(plain):
             views = [view.take(rows) for view in views]
         return by_step(ids[:, own], *views)

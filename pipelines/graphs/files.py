@@ -93,11 +93,12 @@ def read_graphs(
         file = _edge_list(path, columns, remembered)
     elif _find(path, "_graph_indicator"):
         file = _tu_folder(path)
-    elif edges := _find(path, "edges"):
+    else:
+        edges = _find(path, "edges")
+        if edges is None:
+            raise UserError(f"{path} holds neither a TU set (NAME_A.txt and NAME_graph_indicator.txt) nor edges.txt.")
         file = _edge_list(edges, columns, remembered)
         label_file = label_file or _find(path, "labels")
-    else:
-        raise UserError(f"{path} holds neither a TU set (NAME_A.txt and NAME_graph_indicator.txt) nor edges.txt.")
     return _with_labels(file, label_file) if label_file else file
 
 

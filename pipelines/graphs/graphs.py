@@ -14,8 +14,9 @@ from ..resident import Samples
 def linked(sources: Tensor, targets: Tensor, nodes: int) -> Ragged:
     """Each node's neighbours, rising, without self-loops or repeats. Edges go both ways."""
     keys = torch.cat([sources * nodes + targets, targets * nodes + sources])
-    # NumPy sorts several times as fast as torch does on a CPU.
-    keys = torch.from_numpy(np.sort(keys[(sources != targets).repeat(2)].cpu().numpy())).to(keys.device)
+    keys = keys[(sources != targets).repeat(2)]
+    # On a CPU, NumPy sorts several times as fast as torch does.
+    keys = torch.from_numpy(np.sort(keys.numpy())) if keys.is_cpu else keys.sort().values
     return Ragged.from_keys(keys.unique_consecutive(), nodes, nodes)
 
 
@@ -58,14 +59,16 @@ class Graphs(Samples):
 
     def part(self, start: int, stop: int) -> "Graphs":
         starts = self.starts[start : stop + 1]
-        first, last = int(starts[0]), int(starts[-1])
+        first = int(starts[0])
+        last = int(starts[-1])
         offsets = self.links.offsets[first : last + 1]
         links = Ragged(self.links.values[int(offsets[0]) : int(offsets[-1])] - first, offsets - offsets[0])
         return Graphs(self.features[first:last], links, starts - first, self.symmetric)
 
     def induced(self, keep: Tensor) -> "Graphs":
         """The kept nodes, and the edges among them."""
-        numbers, kept = offsets_of(keep), keep.nonzero()[:, 0]
+        numbers = offsets_of(keep)
+        kept = keep.nonzero()[:, 0]
         links = self.links.filtered(self.links.spread(keep) & keep.index_select(0, self.links.values))
         links = Ragged(numbers.index_select(0, links.values), offsets_of(links.counts.index_select(0, kept)))
         return Graphs(self.features.index_select(0, kept), links, numbers[self.starts], self.symmetric)

@@ -16,8 +16,10 @@ from ..resident import Draw, ResidentFeed
 
 
 class GraphDrops(Settings):
-    drop: Literal["edges", "nodes", "layers"] = "edges"  # `layers` drops other edges in each layer
+    drop: Literal["edges", "nodes", "layers"] = "edges"
+    """What a view drops. With `layers`, each layer drops other edges."""
     ratio: float = Field(default=0.1, ge=0, lt=1)
+    """The share that is dropped."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,13 @@ class Triples(Batch[list[Sparse]]):
 class TripleFeed(ResidentFeed):
     def __init__(self, links: Ragged, users: int, layers: int, settings: GraphDrops) -> None:
         """`links` has the neighbours of the users, then those of the items."""
-        self.links, self.device, self.settings = links, links.values.device, settings
-        self._users, self._items, self._layers, self._pairs = users, len(links) - users, layers, len(links.values) // 2
+        self.links = links
+        self.device = links.values.device
+        self.settings = settings
+        self._users = users
+        self._items = len(links) - users
+        self._layers = layers
+        self._pairs = len(links.values) // 2
         self._choosy = (links.counts[:users] < self._items).nonzero()[:, 0]
         if not len(self._choosy):
             raise UserError("Every user has every item, which leaves nothing to rank.")
@@ -54,20 +61,21 @@ class TripleFeed(ResidentFeed):
     def _kept(self, draw: Draw) -> Tensor:
         settings = self.settings
         if settings.drop != "nodes":
-            return (draw.order(self._pairs) < int((1 - settings.ratio) * self._pairs)).index_select(0, self._pair_of)
+            kept_pairs = draw.order(self._pairs) < int((1 - settings.ratio) * self._pairs)
+            return kept_pairs.index_select(0, self._pair_of)
         nodes = torch.cat([draw.order(count) >= int(settings.ratio * count) for count in (self._users, self._items)])
         return self.links.spread(nodes) & nodes.index_select(0, self.links.values)
 
     def make(self, ids: Tensor, own: slice, draw: Draw) -> list[Triples]:
         """Users are drawn uniformly, so `ids` gives only their number."""
         users = self._choosy.take(draw.below(torch.full_like(ids, len(self._choosy))))
-        counts, starts = self.links.counts.take(users), self.links.offsets.take(users)
-        liked, lacked = self.links.values.take(starts + draw.below(counts)), draw.below(self._items - counts)
+        counts = self.links.counts.take(users)
+        starts = self.links.offsets.take(users)
+        liked = self.links.values.take(starts + draw.below(counts))
+        lacked = draw.below(self._items - counts)
         skipped = torch.searchsorted(self._gaps, users * self._items + lacked, right=True) - starts
-        nodes, views = (
-            torch.stack([users, liked, self._users + lacked + skipped], 1),
-            (self._view(draw), self._view(draw)),
-        )
+        nodes = torch.stack([users, liked, self._users + lacked + skipped], 1)
+        views = (self._view(draw), self._view(draw))
         return [
             Triples(own_ids, views, nodes=triples, distinct=[_distinct(triples[0]), _distinct(triples[1])])
             for own_ids, triples in zip(ids[:, own], nodes[..., own], strict=True)
@@ -75,5 +83,6 @@ class TripleFeed(ResidentFeed):
 
 
 def _distinct(nodes: Tensor) -> tuple[Tensor, Tensor]:
-    present = (counts := nodes.bincount()).nonzero()[:, 0]
+    counts = nodes.bincount()
+    present = counts.nonzero()[:, 0]
     return present, counts.index_select(0, present)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...common.errors import UserError
 from .files import File
@@ -19,6 +20,7 @@ MEASURE_HEADINGS = ("rating", "score", "weight", "count", "price", "quantity", *
 TIME = re.compile(r"\d{9,13}([.,]\d+)?|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T].*)?")  # Unix's, or a date
 YES = ("true", "True", "TRUE", "yes", "Yes", "YES", "like", "liked", "positive")
 NO = ("false", "False", "FALSE", "no", "No", "NO", "dislike", "disliked", "negative")
+STARS = set("012345")
 MOST_RATINGS = 21  # the distinct values in a column that is taken for ratings without being headed so
 REGULAR_SHARE = 0.6  # of the rows have the usual width, unless they are lists
 
@@ -123,7 +125,9 @@ def _could_hold_ids(table: Table, column: int, first: int, second: int) -> bool:
         return False  # fractions and signs belong to weights
     if table.count_distinct(first) == len(table):
         return True  # the first column may number the rows, or begin lists
-    return not holds_times(table, column) and table.count_distinct(column) >= table.count_distinct(second)
+    if holds_times(table, column) or set(sample) <= STARS:
+        return False
+    return table.count_distinct(column) >= table.count_distinct(second)
 
 
 def holds_times(table: Table, column: int) -> bool:
@@ -133,7 +137,7 @@ def holds_times(table: Table, column: int) -> bool:
 
 def _holds_lists(table: Table, roles: Roles) -> bool:
     widths = table.rows.widths[:PROBE_ROWS]
-    if table.header or (widths == table.width).mean() >= REGULAR_SHARE:
+    if table.header or len(table) < 3 or (widths == table.width).mean() >= REGULAR_SHARE:
         return False
     if table.count_distinct(0) < len(table):
         raise _question(table, roles)  # pairs with a rating here and there would look the same
@@ -152,12 +156,12 @@ def _unrolled(table: Table, roles: Roles) -> Table:
     return replace(table, header=[], rows=pairs, width=2, account=table.account.repeated(counts), index_columns=())
 
 
-def _ratings(table: Table, column: int) -> np.ndarray:
+def _ratings(table: Table, column: int) -> NDArray[np.float64]:
     cells = table.rows.column(column)
     return np.select([is_among(cells, YES), is_among(cells, NO)], [1.0, 0.0], table.numbers_or_nan(column))
 
 
-def _says_yes_or_no(ratings: np.ndarray) -> bool:
+def _says_yes_or_no(ratings: NDArray[np.float64]) -> bool:
     return bool(np.isin(ratings[~np.isnan(ratings)], (-1, 0, 1)).all() and (ratings <= 0).any())
 
 

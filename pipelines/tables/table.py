@@ -51,7 +51,8 @@ class Table:
 
     def find(self, name: str) -> int | None:
         """A column by its heading, or by its number, counted from 1."""
-        if named := self.named([heading(name)]):
+        named = self.named([heading(name)])
+        if named:
             return named[0]
         if name.isdecimal() and 1 <= int(name) <= self.width:
             return int(name) - 1

@@ -72,16 +72,20 @@ def insert(rows: Tensor, alpha: float, synonyms: Ragged, draw: Draw) -> Tensor:
     sources = compacted(rows, (rows != EMPTY) & (synonyms.counts.take(rows) > 0))
     new = synonyms.pick(sources.gather(1, (which * lengths(sources)).long()), synonym)
     new = torch.where(counting(most, rows) < _edits(rows, alpha), new, EMPTY)
-    places = torch.cat([(where * lengths(rows)).floor() - 0.5, counting(rows.shape[1], rows).expand_as(rows)], 1)
+    new_places = (where * lengths(rows)).floor() - 0.5
+    places = torch.cat([new_places, counting(rows.shape[1], rows).expand_as(rows)], 1)
     mixed = torch.cat([new, rows], 1).gather(1, places.argsort(dim=1, stable=True))
     return compacted(mixed, mixed != EMPTY)
 
 
 def swap(rows: Tensor, alpha: float, synonyms: Ragged, draw: Draw) -> Tensor:
-    rows, words, edits = rows.clone(), lengths(rows).clamp_min(1), _edits(rows, alpha)
+    rows = rows.clone()
+    words = lengths(rows).clamp_min(1)
+    edits = _edits(rows, alpha)
     for done, (start, distance) in enumerate(draw.uniform(_most_edits(rows, alpha), 2, len(rows), 1)):
         first = (start * words).long()
-        second = (first + (1 + (distance * (words - 1)).long()) * (done < edits)) % words
+        offset = 1 + (distance * (words - 1)).long()
+        second = (first + offset * (done < edits)) % words
         pair = torch.cat([first, second], 1)
         rows.scatter_(1, pair, rows.gather(1, pair.flip(1)))
     return rows
@@ -100,7 +104,8 @@ def edited(rows: Tensor, kinds: Tensor, alpha: float, synonyms: Ragged, draw: Dr
     """Each row gets the edit whose number is in `kinds`."""
     result = rows.new_full((len(rows), rows.shape[1] + _most_edits(rows, alpha)), EMPTY)
     for kind, edit in enumerate(EDITS):
-        if len(own := (kinds == kind).nonzero()[:, 0]):
+        own = (kinds == kind).nonzero()[:, 0]
+        if len(own):
             part = edit(rows[own], alpha, synonyms, draw)
             result[own, : part.shape[1]] = part
     return result
@@ -108,7 +113,8 @@ def edited(rows: Tensor, kinds: Tensor, alpha: float, synonyms: Ragged, draw: Dr
 
 def augmented(words: Words, alpha: float, copies: int, seed: int) -> list[list[str]]:
     """For each sentence, `copies` edited ones: a random choice from an equal number of each kind."""
-    draw, pool = Draw(seed, words.sentences.values.device), len(EDITS) * (copies // len(EDITS) + 1)
+    draw = Draw(seed, words.sentences.values.device)
+    pool = len(EDITS) * (copies // len(EDITS) + 1)
     result: list[list[str]] = [[] for _ in range(len(words.sentences))]
     for ids in words.sentences.of_like_length(WORDS_AT_ONCE // copies):
         kinds = draw.uniform(len(ids), pool).argsort(1)[:, :copies].flatten() % len(EDITS)

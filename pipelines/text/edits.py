@@ -7,7 +7,9 @@ from torch import Tensor
 from ...common.ragged import EMPTY, Ragged, counting
 from ..resident import Draw
 
-MASKED, REPLACED = 0.8, 0.1  # of the tokens to be predicted; the rest stay as they are
+# Shares of the tokens to be predicted. The rest stay as they are.
+MASKED = 0.8
+REPLACED = 0.1
 
 
 def lengths(rows: Tensor) -> Tensor:
@@ -32,13 +34,16 @@ def _share_of(rows: Tensor, share: float) -> Tensor:
 
 def _spans(rows: Tensor, size: Tensor, counts: Tensor, most: int, draw: Draw) -> tuple[Tensor, Tensor]:
     """Spans that never overlap, in random order: their (rows, spans) starts, and a (rows, spans, places) mask."""
-    places, most = counting(rows.shape[1], rows), min(most, rows.shape[1])
+    places = counting(rows.shape[1], rows)
+    most = min(most, rows.shape[1])
     # With each span shrunk to one place, any distinct places will do. Growing them again moves the later ones along.
     free = places < lengths(rows) - counts * (size - 1)
     slots = (draw.uniform(*rows.shape) + ~free).topk(most, largest=False).indices
     used = places[:most] < counts
-    starts = slots + ((slots[:, :, None] > slots[:, None]) & used[:, None]).sum(2) * (size - 1)
-    return starts, (places >= starts[..., None]) & (places < (starts + size * used)[..., None])
+    earlier_spans = ((slots[:, :, None] > slots[:, None]) & used[:, None]).sum(2)
+    starts = slots + earlier_spans * (size - 1)
+    ends = starts + size * used
+    return starts, (places >= starts[..., None]) & (places < ends[..., None])
 
 
 def _deleted(rows: Tensor, gone: Tensor, marker: int) -> Tensor:
@@ -60,10 +65,13 @@ def delete_spans(rows: Tensor, spans: int, span: float, marker: int, draw: Draw)
 
 
 def reorder(rows: Tensor, pairs: int, span: float, draw: Draw) -> Tensor:
-    size, pairs = _share_of(rows, span).clamp_min(1), min(pairs, rows.shape[1] // 2)
-    starts, inside = _spans(rows, size, 2 * (lengths(rows) // size // 2).clamp_max(pairs), 2 * pairs, draw)
+    size = _share_of(rows, span).clamp_min(1)
+    pairs = min(pairs, rows.shape[1] // 2)
+    counts = 2 * (lengths(rows) // size // 2).clamp_max(pairs)
+    starts, inside = _spans(rows, size, counts, 2 * pairs, draw)
     shifts = starts.unflatten(1, (pairs, 2)).flip(2).flatten(1) - starts
-    return rows.gather(1, counting(rows.shape[1], rows) + (shifts[:, None].float() @ inside.float())[:, 0].long())
+    shift_of_place = (shifts[:, None].float() @ inside.float())[:, 0].long()
+    return rows.gather(1, counting(rows.shape[1], rows) + shift_of_place)
 
 
 def substitute(rows: Tensor, share: float, synonyms: Ragged, draw: Draw) -> Tensor:
@@ -73,6 +81,8 @@ def substitute(rows: Tensor, share: float, synonyms: Ragged, draw: Draw) -> Tens
 
 def mask_tokens(rows: Tensor, share: float, mask: int, vocabulary: int, draw: Draw) -> tuple[Tensor, Tensor]:
     """The rows, and their targets."""
-    asked, fate = chosen(rows != EMPTY, _share_of(rows, share).clamp_min(1), draw), draw.uniform(*rows.shape)
+    asked = chosen(rows != EMPTY, _share_of(rows, share).clamp_min(1), draw)
+    fate = draw.uniform(*rows.shape)
     stand_ins = torch.where(fate < MASKED, mask, (vocabulary * draw.uniform(*rows.shape)).long())
-    return torch.where(asked & (fate < MASKED + REPLACED), stand_ins, rows), torch.where(asked, rows, EMPTY)
+    masked = torch.where(asked & (fate < MASKED + REPLACED), stand_ins, rows)
+    return masked, torch.where(asked, rows, EMPTY)

@@ -19,14 +19,22 @@ from .vocabulary import Sentences, Vocabulary
 class TextViews(Settings):
     """Each of two views is an independent draw of these edits, in this order. With none, they differ by dropout."""
 
-    eda: Share = 0.0  # α: one of EDA's four edits of words
-    substitute: Share = 0.0  # of the tokens, by synonyms
-    reorder: NonNegativeInt = 0  # pairs of spans
+    eda: Share = 0.0
+    """EDA's α: this share of the words is replaced, inserted, swapped or deleted."""
+    substitute: Share = 0.0
+    """This share of the tokens become synonyms."""
+    reorder: NonNegativeInt = 0
+    """This many pairs of spans trade places."""
     delete_spans: NonNegativeInt = 0
+    """This many spans are deleted."""
     delete_words: Share = 0.0
-    span: Share = 0.05  # of the sentence
-    masked: Share = 0.0  # of the tokens of a further, unedited copy, for the masked-token loss
-    tokens: PositiveInt = 32  # at most, with the special ones
+    """This share of the tokens is deleted."""
+    span: Share = 0.05
+    """The length of a span, as a share of the sentence."""
+    masked: Share = 0.0
+    """This share of the tokens of a further, unedited copy is to be predicted."""
+    tokens: PositiveInt = 32
+    """Sentences are cut to this many tokens, counting the special ones."""
 
     @property
     def deletes(self) -> bool:
@@ -47,13 +55,18 @@ class TextFeed(ResidentFeed):
         stop_words: Path | None = None,
     ) -> None:
         """One column gives two views of each sentence; several give a view each. `marker` stands for deleted tokens."""
-        self.views, self.vocabulary, self.device, self._marker = views, vocabulary, device, marker
-        self._room, sentences = vocabulary.room(views.tokens), [sentence for column in columns for sentence in column]
+        self.views = views
+        self.vocabulary = vocabulary
+        self.device = device
+        self._marker = marker
+        self._room = vocabulary.room(views.tokens)
+        sentences = [sentence for column in columns for sentence in column]
         starts = [0, 0] if len(columns) == 1 else range(0, len(sentences), len(columns[0]))
         self._starts = torch.tensor(starts, device=device)[:, None]
         self._tokens = vocabulary.encode(sentences, self._room).to(device)
         if views.eda or views.substitute:
-            thesaurus, stopped = open_thesaurus(synonyms), eda.stop_words(stop_words)
+            thesaurus = open_thesaurus(synonyms)
+            stopped = eda.stop_words(stop_words)
         if views.eda:
             cut = [" ".join(sentence.split()[: self._room]) for sentence in sentences]
             self._words = eda.Words(cut, thesaurus, stopped, device)
@@ -67,8 +80,8 @@ class TextFeed(ResidentFeed):
         stacks = [self.vocabulary.sentences(rows.index_select(0, own_rows(ids, own, len(self._starts))))]
         if self.views.masked:
             assert self.vocabulary.mask is not None
-            arguments = self.views.masked, self.vocabulary.mask, self.vocabulary.size, draw
-            masked = edits.mask_tokens(self._tokens.padded(ids.flatten()), *arguments)
+            plain = self._tokens.padded(ids.flatten())
+            masked = edits.mask_tokens(plain, self.views.masked, self.vocabulary.mask, self.vocabulary.size, draw)
             stacks.append(self.vocabulary.sentences(*(each.index_select(0, own_rows(ids, own)) for each in masked)))
         return by_step(ids[:, own], *stacks)
 

@@ -49,7 +49,8 @@ class _WordNet:
                     lemmas = [lemma.partition("(")[0] for lemma in rest.split(" ", 2 * int(count, 16))[:-1:2]]
                     for lemma in lemmas:
                         synsets[lemma].append(lemmas)
-            irregular = {word: bases for word, *bases in map(str.split, read_text(folder / f"{part}.exc").splitlines())}
+            exceptions = map(str.split, read_text(folder / f"{part}.exc").splitlines())
+            irregular = {word: bases for word, *bases in exceptions}
             self._parts.append((synsets, irregular, [rule.split(":") for rule in endings.split()]))
 
     def __call__(self, word: str) -> list[str]:

@@ -33,7 +33,8 @@ class Sentences(Samples):
         return len(self.tokens)
 
     def part(self, start: int, stop: int) -> "Sentences":
-        kept = slice(start, stop), slice(int(self.mask[start:stop].any(0).sum()))
+        longest = int(self.mask[start:stop].any(0).sum())
+        kept = (slice(start, stop), slice(longest))
         targets = None if self.targets is None else self.targets[kept].contiguous()
         return self.of(self.tokens[kept].contiguous(), self.mask[kept].contiguous(), targets)
 
@@ -47,15 +48,23 @@ class Vocabulary:
     def __init__(self, tokenizer: str, special: dict[str, str], longest: int) -> None:
         """From a `tokenizers` JSON, the special tokens by role, and the most tokens that the encoder takes."""
         self.description: dict[str, Any] = {"tokenizer": tokenizer, "special": special, "longest": longest}
-        self.tokenizer = import_extra("tokenizers", "pip install transformers").Tokenizer.from_str(tokenizer)
+        library = import_extra("tokenizers", "pip install transformers")
+        try:
+            self.tokenizer = library.Tokenizer.from_str(tokenizer)
+        except Exception as error:  # the library has no class of its own for its errors
+            raise ValueError(f"the tokenizer cannot be read: {error}") from error
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
-        self.longest, self.size = longest, self.tokenizer.get_vocab_size()
+        self.longest = longest
+        self.size = self.tokenizer.get_vocab_size()
         self.pad = self.tokenizer.token_to_id(special.get("pad_token", "")) or 0
         self.mask: int | None = self.tokenizer.token_to_id(special.get("mask_token", ""))
         example = self.tokenizer.encode("a")
         own = [at for at, sequence in enumerate(example.sequence_ids) if sequence is not None]
-        self._opening, self._closing = example.ids[: own[0]], example.ids[own[-1] + 1 :]
+        self._opening = example.ids[: own[0]]
+        self._closing = example.ids[own[-1] + 1 :]
+        if not isinstance(longest, int) or self.room() < 1:
+            raise ValueError(f"a limit of {longest!r} tokens leaves no room for text")
 
     def room(self, tokens: int | None = None) -> int:
         """For ordinary tokens, in an input of at most `tokens`."""
@@ -73,7 +82,8 @@ class Vocabulary:
     def sentences(self, rows: Tensor, targets: Tensor | None = None) -> Sentences:
         """From rows of ordinary tokens that are filled up with EMPTY."""
         ends = (rows != EMPTY).sum(1, keepdim=True) + len(self._opening)
-        margins = len(self._opening), int(ends.max()) - len(self._opening) - rows.shape[1] + len(self._closing)
+        width = int(ends.max()) + len(self._closing)
+        margins = (len(self._opening), width - len(self._opening) - rows.shape[1])
         tokens = F.pad(rows, margins, value=EMPTY)
         for place, token in enumerate(self._opening):
             tokens[:, place] = token

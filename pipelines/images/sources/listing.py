@@ -1,7 +1,7 @@
 """A table that lists images, with or without labels."""
 
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import replace
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -18,6 +18,7 @@ from .base import is_image_name
 from .folder import Files, walk
 
 FILE_HEADINGS = ("filename", "file", "path", "filepath", "image", "imageid", "imagename", "imagepath", "img", "id")
+HEADINGS = (*FILE_HEADINGS, *LABEL_HEADINGS)
 CAPTION_HEADINGS = ("text", "caption", "prompt", "description")
 BOX_COLUMNS = 4  # after the name and the class, in Tiny ImageNet's val_annotations.txt
 NAMED = 1  # the likeness of a cell that is only named as an image is
@@ -47,8 +48,10 @@ def open_listing(path: Path, label_column: str | None = None) -> Files:
         )
     labels = _labels(table, candidates[0]) if candidates else [None] * len(names)
     files = Files(path, path.parent, names, labels)
+    # A header without a known heading may be a damaged first row, so it is reported too.
+    has_plain_header = bool(table.named(HEADINGS)) and table.account.count(HEADER) == 1
     for entry in table.account.left_out:
-        if entry.reason != HEADER or len(entry.lines) > 1:
+        if entry.reason != HEADER or not has_plain_header:
             files.leave_out(entry.reason, [f"{path.name}, line {line}" for line in entry.lines.tolist()])
     return files
 
@@ -73,7 +76,7 @@ def read_folder_labels(path: Path, label_column: str | None = None, guess: bool 
 
 
 def _read(path: Path, label_column: str | None, likeness: Likeness) -> Table:
-    headings = (*FILE_HEADINGS, *LABEL_HEADINGS, *([heading(label_column)] if label_column else []))
+    headings = (*HEADINGS, heading(label_column)) if label_column else HEADINGS
     table = read_table(path, headings, likeness=likeness)
     # Without a header, the rows that have a label may be few.
     return table if table.header else replace(table, width=int(table.rows.widths.max()))
@@ -163,8 +166,8 @@ def _are_boxes(table: Table, columns: list[int]) -> bool:
 
 def _repeats(table: Table, column: int) -> bool:
     """A column that never repeats a value numbers the rows; it is no label."""
-    counts = Counter(cell.casefold() for cell in table.rows.column(column).to_pylist())
-    return any(counts) and len(counts) < len(table)
+    values = {cell.casefold() for cell in table.rows.column(column).to_pylist()}
+    return any(values) and len(values) < len(table)
 
 
 def _labels(table: Table, column: int) -> list[str | None]:
