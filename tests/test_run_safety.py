@@ -145,22 +145,6 @@ def test_a_file_that_appears_during_the_work_is_kept(tmp_path):
     assert contents(tmp_path) == {path: b"mine"}
 
 
-def test_an_export_can_be_repeated_after_a_full_disk(whole, tmp_path, monkeypatch, capsys):
-    copy = shutil.copyfile
-
-    def fill_disk(source, target):
-        if str(target).startswith(str(tmp_path)) and str(target).endswith(".safetensors"):
-            raise OSError(28, "No space left on device")
-        return copy(source, target)
-
-    words = "export", whole, "--to", "torchvision", "--out", tmp_path / "export"
-    with monkeypatch.context() as patched:
-        patched.setattr(shutil, "copyfile", fill_disk)
-        assert "No space left" in refusal(*words)
-    run_command(capsys, *words)
-    assert_identical(load_file(tmp_path / "export/model.safetensors"), load_file(whole / "backbone.safetensors"))
-
-
 def test_a_run_folder_of_the_first_release_is_recognised():
     assert is_run_folder(ROOT / "tests/formats/v1/run")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="RUN")
     parser.add_argument("--out", type=Path, metavar="FILE.html", help="default: RUN/report.html")
-    parser.add_argument("--data", type=Path, metavar="PATH", help="if the run's data has moved")
+    parser.add_argument("--data", type=Path, action="append", metavar="PATH", help="if the run's data has moved")
     parser.add_argument("--val", type=Path, metavar="PATH")
 
 

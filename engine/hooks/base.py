@@ -10,6 +10,7 @@ from ...common.collectives import rank
 from ...common.progress import say
 from ...evaluation.intervals import readable
 from ...methods import Output
+from ...pipelines.batch import Batch
 from ...pipelines.order import Order
 from ..checkpoints import Checkpoint
 from ..config import Config
@@ -88,7 +89,7 @@ class Hook:
     def on_start(self) -> None:
         """Before the first batch is asked for."""
 
-    def after_step(self, batch: Any, output: Output) -> None:
+    def after_step(self, batch: Batch[Any], output: Output) -> None:
         """`run.step` counts this step already."""
 
     def on_end(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from ...common.tensor_files import DamagedFile, is_own_tensor_file, read_tensors, write_tensors
 from ...methods import Output
 from ...models.encoders.base import WEIGHTS_FILE, load_strictly
+from ...pipelines.batch import Batch
 from ..checkpoints import Checkpoint
 from ..run_record import BEST_FILE
 from .base import Hook, Run, listed
@@ -31,7 +32,7 @@ class BestWeights(Hook):
             self._step = description["best_step"]
             self._scores = description["scores"]
 
-    def after_step(self, batch: Any, output: Output) -> None:
+    def after_step(self, batch: Batch[Any], output: Output) -> None:
         run = self.run
         if not (run.best_every and run.is_scoring_step):
             return

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from ...common.errors import UserError
 from ...methods import Output
 from ...models.encoders.base import evaluating
+from ...pipelines.batch import Batch
 from .base import Hook, Run
 
 MOST_SKIPPED_IN_A_ROW = 50
@@ -30,7 +31,7 @@ class DivergenceCheck(Hook):
         self._skipped_when_healthy = int(self.run.stepper.skipped)
         self._skipped[self.run.step] = self.run.stepper.skipped.clone()
 
-    def after_step(self, batch: Any, output: Output) -> None:
+    def after_step(self, batch: Batch[Any], output: Output) -> None:
         run = self.run
         if run.step >= run.last_step - MOST_SKIPPED_AT_THE_END:
             self._skipped[run.step] = run.stepper.skipped.clone()
@@ -54,7 +55,7 @@ class DivergenceCheck(Hook):
         if before is not None and self.run.stepper.skipped - before == MOST_SKIPPED_AT_THE_END:
             raise Diverged(f"it ended in {MOST_SKIPPED_AT_THE_END} or more steps with a non-finite gradient")
 
-    def _check_features(self, batch: Any) -> None:
+    def _check_features(self, batch: Batch[Any]) -> None:
         """No gradient has yet said anything about the last update, or about evaluation mode."""
         backbone = self.run.task.backbone
         values = [parameter.detach() for parameter in backbone.parameters()]

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...common.progress import Progress
 from ...methods import Output
+from ...pipelines.batch import Batch
 from ..checkpoints import Checkpoint
 from ..monitors import Monitors
 from ..step import section
@@ -33,7 +34,7 @@ class Logging(Hook):
     def on_start(self) -> None:
         self._showing.enter_context(self._progress)
 
-    def after_step(self, batch: Any, output: Output) -> None:
+    def after_step(self, batch: Batch[Any], output: Output) -> None:
         run = self.run
         self._monitors.observe(batch)
         if run.step == 1 and run.is_main:

@@ -9,6 +9,7 @@ from ...common.progress import say
 from ...common.tensor_files import is_own_tensor_file
 from ...methods import Output
 from ...models.encoders.base import WEIGHTS_FILE
+from ...pipelines.batch import Batch
 from ..checkpoints import Checkpoint, CheckpointWriter
 from ..launch import StopRequest, stop_requests
 from .base import Hook, Run
@@ -35,7 +36,7 @@ class Checkpointing(Hook):
     def on_start(self) -> None:
         self._request = self._signals.enter_context(stop_requests())
 
-    def after_step(self, batch: Any, output: Output) -> None:
+    def after_step(self, batch: Batch[Any], output: Output) -> None:
         run = self.run
         is_due = run.is_main and self._writer.is_due(run.step)
         signal, is_due_anywhere = run.hosts.all_reduce_max(self._request.signal, is_due)

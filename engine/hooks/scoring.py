@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...methods import Output
+from ...pipelines.batch import Batch
 from .base import Hook, listed
 
 END_SAMPLES_FACTOR = 10  # the scores before and after training are taken on more samples, and on the same ones
@@ -16,7 +17,7 @@ class Scoring(Hook):
             if run.is_main:
                 run.folder.update({"starting_scores": run.scores[0]})
 
-    def after_step(self, batch: Any, output: Output) -> None:
+    def after_step(self, batch: Batch[Any], output: Output) -> None:
         if self.run.is_scoring_step:
             self._score()
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,12 @@ from ...common.timing import StageTimer
 from ...methods import Method
 from ...models.backbone import Backbone
 from ...models.encoders.base import Encoder
+from ...pipelines.batch import Batch
 from ...pipelines.order import Order
 from ..config import Config as BaseConfig
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
 
 class BatchMemory(NamedTuple):
@@ -68,7 +72,7 @@ class Task(ABC):
         """Get ready to give batches, and say how they will be made."""
 
     @abstractmethod
-    def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Any]: ...
+    def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Batch[Any]]: ...
 
     def batch_memory(self, order: Order) -> BatchMemory | None:
         """None where no two batches have the same size. Such a run takes the chunks that it is given."""
@@ -82,10 +86,10 @@ class Task(ABC):
         """What these steps cost, counted in steps of full size."""
         return len(steps)
 
-    def sweep(self, order: Order, step: int, augmented: bool) -> Iterator[Any]:
+    def sweep(self, order: Order, step: int, augmented: bool) -> Iterator[Batch[Any]]:
         raise NotImplementedError
 
-    def evaluate(self, samples: int, board: Any) -> dict[str, float]:
+    def evaluate(self, samples: int, board: "SummaryWriter | None") -> dict[str, float]:
         """Scores on at most `samples` samples, where the data allows any. Every rank calls it."""
         return {}
 
@@ -93,7 +97,7 @@ class Task(ABC):
         """At logging time: scores of the method's state against labels that the method never sees."""
         return {}
 
-    def show(self, batch: Any, board: Any) -> None:  # noqa: B027 (optional)
+    def show(self, batch: Batch[Any], board: "SummaryWriter") -> None:  # noqa: B027 (optional)
         """Put a sample of the views on TensorBoard."""
 
     def bad_files(self) -> dict[str, str]:
