@@ -5,6 +5,7 @@ import io
 import json
 import os
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from sklearn import metrics as sklearn_metrics
 from sklearn.datasets import load_digits
 
 from support import CPU, encoded, picture, refusal, run_command, train, unscaled, write_classes
+from viewmill.api import UserError
+from viewmill.engine.tasks.image_scores import ImageScorer
 from viewmill.evaluation import knn
 from viewmill.evaluation.accuracy import balanced_accuracy
 from viewmill.evaluation.clustering import cluster_scores, matched_samples
@@ -140,8 +143,6 @@ def test_sparse_matching_agrees_with_the_dense_solver():
 
 
 def test_twenty_thousand_classes_are_matched_without_a_dense_table():
-    import tracemalloc
-
     labels = torch.arange(60_000) % 20_000
     clusters = torch.cat([labels[:40_000], torch.randperm(20_000).roll(1) + 20_000])
     tracemalloc.start()
@@ -188,3 +189,34 @@ def test_eval_takes_several_sets_and_roots_with_splits(run, tmp_path, capsys):
         result = run_command(capsys, "eval", "knn", run, "--data", tmp_path / "root", "--data", more, "--json")
     assert (result["bank_images"], result["top1_samples"]) == (32, 8)
     assert "32 images in 4 classes" in errors.getvalue()
+
+
+def test_step_0_of_a_run_equals_eval_of_its_weights_whatever_their_crop(tmp_path, capsys):
+    data = write_unrelated(tmp_path / "data", range(200))
+    source = train("simclr", data, tmp_path / "source", steps=1, centre_share=0.5)
+    run = train("simclr", data, tmp_path / "run", steps=1, weights=str(source), **{"monitor.evaluations": 1})
+    start = json.loads((run / "run.json").read_text())["starting_scores"]
+    alone = run_command(capsys, "eval", "knn", source, "--data", data, "--json")
+    assert (start["knn_top1"], start["knn_balanced_top1"]) == (alone["top1"], alone["balanced_top1"])
+
+
+def test_scoring_keeps_to_the_batch_size_that_it_is_given(folder):
+    encoder = ImageEncoder.untrained("small", unscaled())
+    sizes = []
+    next(each for each in encoder.backbone.modules() if isinstance(each, torch.nn.Conv2d)).register_forward_hook(
+        lambda layer, inputs, output: sizes.append(len(output))
+    )
+    scorer = ImageScorer(open_source(folder), None)
+    assert scorer.evaluate(encoder, CPU, 100, None, batch_size=5) == scorer.evaluate(encoder, CPU, 100, None, 3)
+    assert max(sizes) == 5
+
+
+def test_unreadable_validation_files_and_diverged_weights_are_refused(folder, tmp_path):
+    for path in write_classes(tmp_path, 2, 3).glob("*/*"):
+        path.write_text("not a picture")
+    with pytest.raises(UserError, match="can be read"):
+        ImageScorer(open_source(folder), open_source(tmp_path))
+    encoder = ImageEncoder.untrained("small", unscaled())
+    next(encoder.backbone.parameters()).data.fill_(torch.nan)
+    with pytest.raises(UserError, match="not finite"):
+        ImageScorer(open_source(folder), None).evaluate(encoder, CPU, 100, None)
