@@ -1,6 +1,5 @@
 """The way from a source of images to batches: plan, loader, augmentation."""
 
-import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -75,8 +74,8 @@ class ImageFeed:
     def reserved_bytes(self, images: int) -> int:
         """What batches of this many images take on the device: the loader's share, the views, and their making."""
         reserved = self.loader.reserved_bytes(images)
-        values = sum(math.prod(shape) for shape in self.loader.crop_shapes(images))
-        return (reserved.host if self.device.type == "cpu" else reserved.device) + 8 * values
+        loading = reserved.host if self.device.type == "cpu" else reserved.device
+        return loading + sum(augment.reserved_bytes(images) for augment in self._augments)
 
     def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Batch]:
         """Training batches. Torch's generator is reseeded before each, for Kornia's steps and for dropout."""
