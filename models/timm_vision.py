@@ -1,11 +1,13 @@
 """timm's image models."""
 
 import inspect
-from collections.abc import Mapping
-from contextlib import suppress
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -13,6 +15,17 @@ from .backbone import Backbone, Features
 from .tokens import VisionTransformer
 
 ANY_VIEW_SIZE = {"dynamic_img_size": True, "dynamic_img_pad": True}
+LARGEST_STRIDE = 32
+
+
+@contextmanager
+def _unless_wrong_size() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (AssertionError, RuntimeError, ValueError):
+        pass
 
 
 class Timm(Backbone[Tensor]):
@@ -20,33 +33,28 @@ class Timm(Backbone[Tensor]):
 
     def __init__(self, net: nn.Module, options: Mapping[str, Any]) -> None:
         super().__init__(net)
-        card = self.net.pretrained_cfg
-        self._fixed_size = None
-        if card.get("fixed_input_size") and not getattr(net, "dynamic_img_size", False):
-            size = options.get("img_size", card["input_size"][1:])
-            self._fixed_size = (size, size) if isinstance(size, int) else tuple(size)
-        self._needs_whole_patches = card.get("fixed_input_size", False)
+        size = options.get("img_size", self.net.pretrained_cfg.get("input_size", (3, 224, 224))[1:])
+        self._own_size = (size, size) if isinstance(size, int) else tuple(size)
+        self._normalises_maps = not self.family.startswith("Hiera")  # which refuses to
 
     def _maps(self, images: Tensor) -> list[Tensor]:
-        """A picture that the network cannot take is resized for it, and the maps are resized to cover the picture."""
-        size = tuple(images.shape[2:])
-        accepted = self._accepted_size(size)
-        if accepted == size:
+        """timm has no way to ask which sizes a network takes. Some need whole strides, and some their own size."""
+        with _unless_wrong_size():
             return self._run(images, None)[1]
-        _, maps = self._run(F.interpolate(images, accepted, mode="bilinear", antialias=True), None)
-        strides = [accepted[0] // each.shape[2] for each in maps]
-        return [
-            F.interpolate(each, [-(-side // stride) for side in size], mode="bilinear")
-            for each, stride in zip(maps, strides, strict=True)
-        ]
+        with _unless_wrong_size():
+            whole_strides = [math.ceil(side / LARGEST_STRIDE) * LARGEST_STRIDE for side in images.shape[2:]]
+            return self._maps_at(whole_strides, images)
+        return self._maps_at(self._own_size, images)
 
-    def _accepted_size(self, size: tuple[int, ...]) -> tuple[int, ...]:
-        if self._fixed_size:
-            return self._fixed_size
-        patches = getattr(self.net, "patch_embed", None)
-        if not self._needs_whole_patches or patches is None or getattr(patches, "dynamic_img_pad", True):
-            return size
-        return tuple(-(-side // patch) * patch for side, patch in zip(size, patches.patch_size, strict=True))
+    def _maps_at(self, size: Sequence[int], images: Tensor) -> list[Tensor]:
+        """The maps of the resized images, resized in turn so that they keep their strides."""
+        _, maps = self._run(F.interpolate(images, size, mode="bilinear", antialias=True), None)
+        resized = []
+        for feature_map in maps:
+            stride = size[0] / feature_map.shape[2]
+            grid = [math.ceil(side / stride) for side in images.shape[2:]]
+            resized.append(F.interpolate(feature_map, grid, mode="bilinear"))
+        return resized
 
     def _pooled_and_tokens(self, inputs: Tensor) -> Features:
         states, (last,) = self._run(inputs, 1)
@@ -55,7 +63,7 @@ class Timm(Backbone[Tensor]):
     def _run(self, images: Tensor, stages: int | None) -> tuple[Tensor, list[Tensor]]:
         """What the head takes, and the maps of the last `stages`, or of all."""
         if hasattr(self.net, "forward_intermediates"):
-            return self.net.forward_intermediates(images, indices=stages, norm=True)
+            return self.net.forward_intermediates(images, indices=stages, norm=self._normalises_maps)
         states = self.net.forward_features(images)
         return states, [self._as_map(states)]
 

@@ -112,14 +112,22 @@ def build(architecture: Architecture) -> Backbone[Tensor]:
 
 
 def measure_width(backbone: Backbone[Tensor], channels: int, sizes: Iterable[int]) -> None:
-    """Set `width` and `has_unused_parameters`, and find out now whether the backbone takes every view size."""
+    """Set `width`, and find out now whether the backbone takes every view size."""
     backbone.eval()
     for size in sizes:
         try:
-            with without_saved_tensors():
-                features = backbone.features(torch.zeros(1, channels, size, size))
+            with torch.no_grad():
+                backbone.width = backbone(torch.zeros(1, channels, size, size)).shape[1]
         except (RuntimeError, AssertionError, ValueError, TypeError) as error:
-            raise UserError(f"The backbone cannot take {channels}-channel views of {size} px: {error}") from error
-        backbone.width = features.pooled.shape[1]
-        backbone.has_unused_parameters |= has_unused_parameters(backbone, [features.pooled, features.tokens])
+            raise UserError(f"The backbone cannot take {channels}-channel views of {size} px. {error}") from error
+    backbone.train()
+
+
+def find_unused_parameters(backbone: Backbone[Tensor], channels: int, size: int) -> None:
+    """Set `has_unused_parameters`. A method may read the pooled features alone, or the last map alone."""
+    blank = torch.zeros(1, channels, size, size)
+    backbone.eval()
+    with without_saved_tensors():
+        outputs = [backbone(blank), backbone(blank, spatial=True)]
+    backbone.has_unused_parameters = has_unused_parameters(backbone, outputs)
     backbone.train()

@@ -143,6 +143,8 @@ def test_edits_equal_the_librarys_own(saved):
 
 def test_a_compiled_backbone_sees_each_calls_edits(saved):
     backbone = api.load_backbone(saved("timm", "vit")[1])
+    spatial = torch.compile(backbone, backend="eager", fullgraph=True)(IMAGES, spatial=True)
+    assert_close(spatial, backbone(IMAGES, spatial=True))
     compiled = torch.compile(backbone.features, backend="eager", fullgraph=True)
     for edit in ({}, {"mask": torch.rand(3, 16) < 0.5}, {"keep": torch.rand(3, 16).argsort(1)[:, :4]}, {}):
         assert_close(compiled(IMAGES, **edit), backbone.features(IMAGES, **edit))
@@ -164,8 +166,8 @@ def test_unused_parameters_are_found(saved):
     assert not found(spare) and not found("small")
     spare.never_used = nn.Linear(1, 1)
     assert found(spare)
-    assert api.load_backbone(saved("transformers", "convnext")[1]).has_unused_parameters
-    assert not api.load_backbone(saved("transformers", "dinov2")[1]).has_unused_parameters
+    assert load_image_encoder(saved("transformers", "convnext")[1]).check_sizes([SIZE]).backbone.has_unused_parameters
+    assert not load_image_encoder(saved("transformers", "dinov2")[1]).check_sizes([SIZE]).backbone.has_unused_parameters
 
 
 def test_options_reach_the_library_and_stay_with_the_weights(saved, tmp_path):

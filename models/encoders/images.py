@@ -1,6 +1,6 @@
 """Image encoders: untrained, from a run, or from a public model."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -66,8 +66,12 @@ class ImageEncoder(Encoder):
             torch.manual_seed(0)
             return self.untrained(self.architecture, self.preprocessing).with_front(self.front).check_sizes()
 
-    def check_sizes(self, sizes: Iterable[int] = ()) -> "ImageEncoder":
-        vision.measure_width(self.backbone, self.preprocessing.format.channels, sizes or [self.preprocessing.size])
+    def check_sizes(self, sizes: Collection[int] = ()) -> "ImageEncoder":
+        """For views of the sizes that a run trains on, or else for the view that evaluation uses."""
+        channels = self.preprocessing.format.channels
+        vision.measure_width(self.backbone, channels, sizes or [self.preprocessing.size])
+        if sizes:
+            vision.find_unused_parameters(self.backbone, channels, min(sizes))
         return self
 
     @property
