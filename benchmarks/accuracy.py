@@ -34,8 +34,10 @@ METHODS = [
     name.removesuffix("-tiny") for name in recipe_names() if name.endswith("-tiny") and not name.startswith(NOVEL)
 ]
 PROBED_BY_BLOCK = ("deepcluster", "sela", "rotation", "colourisation", "inpainting")
-BLOCKS, CHOOSING_SAMPLES = (2, 3, 4), 10_000
-NOVEL_VARIANTS, SEEDS = {"single-stage": 0.0, "staged": 0.25}, (0, 1, 2)
+BLOCKS = (2, 3, 4)
+CHOOSING_SAMPLES = 10_000
+NOVEL_VARIANTS = {"single-stage": 0.0, "staged": 0.25}
+SEEDS = (0, 1, 2)
 PLAIN_VIEW = {"area": [1, 1], "aspect": [1, 1], "flip": 0, "jitter": {"p": 0}, "grey": 0}
 AUGMENTATIONS = {
     "crop": {"area": [0.3, 1], "aspect": [3 / 4, 4 / 3], "flip": 0.5},
@@ -50,8 +52,11 @@ GRID_EPOCHS = 1
 
 class Study:
     def __init__(self, data: Path, out: Path, quick: bool) -> None:
-        self.data, self.out, self.device = data, out, harness.device()
-        self.shortened, self.samples = ({"steps": 10}, 1000) if quick else ({}, None)
+        self.data = data
+        self.out = out
+        self.device = harness.device()
+        self.shortened = {"steps": 10} if quick else {}
+        self.samples = 1000 if quick else None
         self.train = open_source(data / "train")
 
     @cached_property
@@ -66,7 +71,8 @@ class Study:
         folder = api.train(
             recipe, data or self.data / "train", self.out / name, **{"monitor.evaluations": 0} | settings
         )
-        if not (cost := folder / "cost.json").exists():
+        cost = folder / "cost.json"
+        if not cost.exists():
             cost.write_text(json.dumps({"core_minutes": (time.process_time() - started) / 60}))
         return json.loads(cost.read_text()) | json.loads((folder / "run.json").read_text())["scores"]
 
@@ -93,13 +99,14 @@ class Study:
     def cifar_resnet(self) -> dict[str, Any]:
         """For a GPU."""
         small = {"batch_size": 16, "steps": 2} if self.shortened else {}
-        started, name = time.perf_counter(), "cifar-200-epochs"
+        name = "cifar-200-epochs"
+        started = time.perf_counter()
         self.run(name, "simclr-cifar", epochs=200, **small)
-        seconds, published = time.perf_counter() - started, "84.8, by lightly, on the official pixels"
+        seconds = time.perf_counter() - started
         return {
             "seconds": seconds,
             "knn": self.knn(load_image_encoder(self.out / name), self.test_pair),
-            "published": published,
+            "published": "84.8, by lightly, on the official pixels",
         }
 
     def baselines(self) -> dict[str, Any]:
@@ -112,7 +119,8 @@ class Study:
 
     def novel(self, variant: str) -> dict[str, Any]:
         """Scored on the unlabelled training images, as the papers do, and on the new classes' test images."""
-        runs, new_classes = [], load_config(f"{NOVEL}-tiny")[0].method.new_classes
+        runs = []
+        new_classes = load_config(f"{NOVEL}-tiny")[0].method.new_classes
         for seed in SEEDS:
             name = f"{NOVEL}-{variant}-{seed}"
             run = self.run(name, f"{NOVEL}-tiny", seed=seed, **{"method.pseudo_from": NOVEL_VARIANTS[variant]})
@@ -139,7 +147,8 @@ class Study:
             for image in np.flatnonzero(old)
         ]
         self.out.mkdir(parents=True, exist_ok=True)
-        (listing := self.out / "labelled-half.csv").write_text("\n".join(rows))
+        listing = self.out / "labelled-half.csv"
+        listing.write_text("\n".join(rows))
         self.run(
             f"{NOVEL}-baseline",
             f"{NOVEL}-tiny",
@@ -160,8 +169,9 @@ class Study:
         scores = {}
         for first, second in combinations_with_replacement(AUGMENTATIONS, 2):
             view = PLAIN_VIEW | AUGMENTATIONS[first] | AUGMENTATIONS[second]
+            name = f"grid-{first}-{second}"
             self.run(
-                name := f"grid-{first}-{second}",
+                name,
                 "simclr-tiny",
                 epochs=GRID_EPOCHS,
                 **{f"views.both.{key}": value for key, value in view.items()},
@@ -188,7 +198,8 @@ class Supervised(api.Method):
 
 
 def draw_grid(scores: dict[tuple[str, str], float], path: Path) -> None:
-    names, figure = list(AUGMENTATIONS), Figure((5.5, 4.6), layout="constrained")
+    names = list(AUGMENTATIONS)
+    figure = Figure((5.5, 4.6), layout="constrained")
     table = np.array([[scores.get((row, column), scores.get((column, row))) for column in names] for row in names])
     axes = figure.subplots()
     axes.imshow(table)

@@ -37,7 +37,8 @@ def knn(shrink: int, _: Path | None) -> Result:
 
     device = harness.device()
     bank, queries = F.normalize(blobs(60_000 // shrink, 512, 100)).to(device).split(50_000 // shrink)
-    labels, columns = torch.randint(100, (len(bank),), device=device), bank.T.contiguous()
+    labels = torch.randint(100, (len(bank),), device=device)
+    columns = bank.T.contiguous()
     calls = {
         OURS: lambda: knn_predict(Labelled(bank, labels), queries, 200, 0.1),
         "lightly": lambda: torch.cat(
@@ -50,18 +51,18 @@ def knn(shrink: int, _: Path | None) -> Result:
 def embedding(shrink: int, data: Path | None) -> Result:
     from torchvision import transforms
 
-    data, device = (data or harness.shared_images("cifar10") / ("train" if shrink == 1 else "test"), harness.device())
-    encoder, source = (
-        ImageEncoder.untrained("small", Preprocessing(IMAGENET.format, IMAGENET.statistics, 32, 1.0)),
-        open_source(data),
-    )
+    data = data or harness.shared_images("cifar10") / ("train" if shrink == 1 else "test")
+    device = harness.device()
+    encoder = ImageEncoder.untrained("small", Preprocessing(IMAGENET.format, IMAGENET.statistics, 32, 1.0))
+    source = open_source(data)
     steps = [
         transforms.Resize(32),
         transforms.CenterCrop(32),
         transforms.ToTensor(),
         transforms.Normalize(peers.MEAN, peers.STD),
     ]
-    files, transform = ([str(data / source.name(image)) for image in range(len(source))], transforms.Compose(steps))
+    files = [str(data / source.name(image)) for image in range(len(source))]
+    transform = transforms.Compose(steps)
     loader = DataLoader(
         peers.Samples(files, lambda file: transform(peers.open_rgb(file))),
         256,
@@ -84,7 +85,9 @@ def kmeans(shrink: int, _: Path | None) -> Result:
     import faiss
     from sklearn.cluster import KMeans
 
-    points, count, inertia = blobs(200_000 // shrink, 256, 5000), 1000, {}
+    points = blobs(200_000 // shrink, 256, 5000)
+    count = 1000
+    inertia = {}
     on_device = points.to(harness.device())
 
     def with_faiss() -> float:
@@ -102,18 +105,21 @@ def kmeans(shrink: int, _: Path | None) -> Result:
 
 
 def plain_sela(logits: Tensor) -> Tensor:
-    (count, classes), matrix = logits.shape, logits.softmax(1, dtype=torch.float64).pow_(25)
+    count, classes = logits.shape
+    matrix = logits.softmax(1, dtype=torch.float64).pow_(25)
     rows = matrix.new_full((count,), 1 / count)
     for iteration in range(1000):
         columns = 1 / (classes * (rows @ matrix))
-        rows, earlier = 1 / (count * (matrix @ columns)), rows
+        earlier = rows
+        rows = 1 / (count * (matrix @ columns))
         if iteration % 10 == 0 and (earlier / rows - 1).abs().sum() <= 0.1:
             break
     return matrix.mul_(columns).argmax(1)
 
 
 def sela(shrink: int, _: Path | None) -> Result:
-    logits, labels = ((blobs(200_000 // shrink, 64, 5000) @ (0.02 * torch.randn(64, 3000))).to(harness.device()), {})
+    logits = (blobs(200_000 // shrink, 64, 5000) @ (0.02 * torch.randn(64, 3000))).to(harness.device())
+    labels = {}
     calls = {
         OURS: lambda: labels.update(ours=ops.balanced_labels(logits).labels),
         "plain float64": lambda: labels.update(plain=plain_sela(logits)),
@@ -126,8 +132,10 @@ def sela(shrink: int, _: Path | None) -> Result:
 def lewel(shrink: int, _: Path | None) -> Result:
     """A whole ResNet-50 step on ready-made views of 224 px."""
     tune_process()
-    device, dtype = harness.device(), DTYPES[choose_precision("auto")]
-    images = 128 if device.type == "cuda" else 16 if shrink == 1 else 4
+    device = harness.device()
+    dtype = DTYPES[choose_precision("auto")]
+    on_cpu = 16 if shrink == 1 else 4
+    images = 128 if device.type == "cuda" else on_cpu
     views = torch.randn(2 * images, 3, 224, 224, device=device).to(dtype, memory_format=torch.channels_last)
 
     def step_of(recipe: str) -> Any:
@@ -150,7 +158,8 @@ CASES = {"knn": knn, "embedding": embedding, "kmeans": kmeans, "sela": sela, "le
 
 def main() -> None:
     options = harness.parser(__doc__, CASES, "cifar10/train").parse_args()
-    results, more = {}, {}
+    results = {}
+    more = {}
     for case in options.cases or CASES:
         torch.manual_seed(0)
         results[case], notes = CASES[case](10 if options.quick else 1, options.data)

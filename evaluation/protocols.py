@@ -45,7 +45,7 @@ def open_protocol(
     kind: str,
     encoder: ImageEncoder,
     data: Sequence[Path],
-    val: Path | None,
+    val: Sequence[Path],
     device: torch.device,
     options: Mapping[str, object],
 ) -> Protocol:
@@ -70,7 +70,7 @@ def open_protocol(
     baseline = partial(untrained_baseline, encoder, dataset.train, device)
     if kind == "cluster":
         return Protocol(lambda scored: scorer(scored, dataset.val or dataset.train, device), baseline)
-    if val and [val.resolve()] == [path.resolve() for path in data] and not dataset.unused:
+    if {path.resolve() for path in val} == {path.resolve() for path in data} and not dataset.unused:
         raise UserError("--val is the same as --data, so each image would be scored against itself. Leave --val out.")
     pair = LabelledPair(dataset.train, dataset.val)
 
@@ -153,9 +153,9 @@ def _split_folder(root: Path, splits: Sequence[str]) -> Path:
     return next((folders[name] for name in splits if name in folders), root)
 
 
-def _masked_sides(data: Sequence[Path], val: Path | None) -> tuple[list[Masked], list[Masked]]:
-    val_folders = [_split_folder(root, VALIDATION_SPLITS) for root in ([val] if val else data)]
-    if val is None:
+def _masked_sides(data: Sequence[Path], val: Sequence[Path]) -> tuple[list[Masked], list[Masked]]:
+    val_folders = [_split_folder(root, VALIDATION_SPLITS) for root in val or data]
+    if not val:
         val_folders = [folder for folder in val_folders if folder not in data]
     if not val_folders:
         raise UserError(f"Give --val, or a --data folder that holds train and test: {data[0]} does not.")
@@ -164,9 +164,9 @@ def _masked_sides(data: Sequence[Path], val: Path | None) -> tuple[list[Masked],
     return train, test
 
 
-def _annotated_sides(data: Sequence[Path], val: Path | None) -> tuple[list[Annotated], list[Annotated]]:
+def _annotated_sides(data: Sequence[Path], val: Sequence[Path]) -> tuple[list[Annotated], list[Annotated]]:
     train = [picture for path in data for picture in read_annotations(path, TRAINING_SPLITS)]
-    test = [picture for path in ([val] if val else data) for picture in read_annotations(path, VALIDATION_SPLITS)]
+    test = [picture for path in val or data for picture in read_annotations(path, VALIDATION_SPLITS)]
     if {picture.path.resolve() for picture in train} == {picture.path.resolve() for picture in test}:
         raise UserError("The training and validation pictures overlap wholly. Give other pictures as --val.")
     return train, test

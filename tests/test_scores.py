@@ -189,6 +189,8 @@ def test_eval_takes_several_sets_and_roots_with_splits(run, tmp_path, capsys):
         result = run_command(capsys, "eval", "knn", run, "--data", tmp_path / "root", "--data", more, "--json")
     assert (result["bank_images"], result["top1_samples"]) == (32, 8)
     assert "32 images in 4 classes" in errors.getvalue()
+    both = ["--val", tmp_path / "root/test", "--val", more]
+    assert run_command(capsys, "eval", "knn", run, "--data", tmp_path / "root", *both, "--json")["top1_samples"] == 20
 
 
 def test_step_0_of_a_run_equals_eval_of_its_weights_whatever_their_crop(tmp_path, capsys):

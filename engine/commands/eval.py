@@ -76,26 +76,19 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     for kind, (domain, meaning, *names) in PROTOCOLS.items():
         protocol = kinds.add_parser(kind, help=f"{domain}: {meaning}", description=meaning)
         add_encoder(protocol, images=domain == "images")
+        paths: dict[str, Any] = {"type": Path, "action": "append", "default": [], "metavar": "PATH"}
         if kind in NOTHING_TO_FIT:
-            protocol.add_argument(
-                "--data", type=Path, action="append", metavar="PATH", help="what to score; may be repeated"
-            )
-            protocol.add_argument("--val", type=Path, metavar="PATH", help="scored in place of --data")
+            protocol.add_argument("--data", help="what to score; may be repeated", **paths)
+            protocol.add_argument("--val", help="scored in place of --data", **paths)
         else:
-            protocol.add_argument(
-                "--data", type=Path, action="append", required=True, metavar="TRAIN", help="may be repeated"
-            )
-            protocol.add_argument(
-                "--val", type=Path, metavar="TEST", help="default: the val or test split of --data, or a part of it"
-            )
+            protocol.add_argument("--data", required=True, help="what to learn from; may be repeated", **paths)
+            protocol.add_argument("--val", help="default: the val or test split of --data, or a part of it", **paths)
         for name in names:
             protocol.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, **OPTIONS[name])
         add_json(protocol)
 
 
 def run(options: argparse.Namespace) -> None:
-    from ...common.devices import default_device
-    from ...evaluation import table_protocols
     from ...models.encoders.loading import domain_of
     from ..run_record import record_evaluation
 
@@ -106,17 +99,24 @@ def run(options: argparse.Namespace) -> None:
     if domain != PROTOCOLS[options.kind][0]:
         fitting = ", ".join(kind for kind, (wanted, *_) in PROTOCOLS.items() if wanted == domain)
         raise UserError(f"{options.encoder} holds an encoder of {domain}. Its protocols are: {fitting}.")
-    scored = [options.val] if options.val else options.data
-    if domain == "images":
-        result = _score_images(options, own)
-    else:
-        paths = scored if options.kind in NOTHING_TO_FIT else options.data
-        data = (paths,) if options.kind in NOTHING_TO_FIT else (paths, options.val)
-        result = getattr(table_protocols, options.kind)(options.encoder, *data, default_device(), **own)
+    result = _score_images(options, own) if domain == "images" else _score_table(options, own)
     show(result, options.json)
     settings = {name: str(value) if isinstance(value, Path) else value for name, value in own.items()}
-    record = {"data": ", ".join(map(str, scored)), **settings, **result}
+    record = {"data": ", ".join(map(str, options.val or options.data)), **settings, **result}
     record_evaluation(Path(options.encoder), options.kind, record)
+
+
+def _score_table(options: argparse.Namespace, own: dict[str, object]) -> dict[str, object]:
+    from ...common.devices import default_device
+    from ...evaluation import table_protocols
+
+    protocol = getattr(table_protocols, options.kind)
+    if options.kind in NOTHING_TO_FIT:
+        return protocol(options.encoder, options.val or options.data, default_device(), **own)
+    if len(options.val) > 1:
+        raise UserError(f"`eval {options.kind}` takes one --val.")
+    val = options.val[0] if options.val else None
+    return protocol(options.encoder, options.data, val, default_device(), **own)
 
 
 def _score_images(options: argparse.Namespace, own: dict[str, object]) -> dict[str, object]:
