@@ -18,6 +18,9 @@ class Batch(Generic[Stack]):
     # Views that can share a pass, one after another. For images, a resolution's (views × images, channels, size, size).
     stacks: tuple[Stack, ...]
     seed: int = 0  # differs between steps and is equal on all ranks
+    # For images, on the host: where each view was cut and whether it was then mirrored, before any Kornia steps.
+    boxes: Tensor | None = None  # (views, images, 4): left, top, width and height, as shares of the upright picture
+    flips: Tensor | None = None  # (views, images), boolean
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision.transforms.v2.functional as tv
+from PIL import Image, ImageOps
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from support import CPU, open_feed, unscaled
@@ -180,6 +181,20 @@ def test_a_large_batch_is_made_in_slices_with_the_same_views(backend, monkeypatc
     torch.testing.assert_close(made, whole(crops, rows))
     assert made.is_contiguous(memory_format=torch.channels_last)
     assert sliced.reserved_bytes(20) - sliced.reserved_bytes(15) == 2 * made.nbytes
+
+
+@pytest.mark.parametrize("loader", ["native", "resident"])
+def test_a_batchs_boxes_and_flips_say_how_to_cut_its_views_again(folder, loader):
+    feed = open_feed(folder, [View(size=12, count=2), View(size=8)], loader, CPU)
+    batch = next(feed.batches(Order(64, 6, 0), [0]))
+    assert batch.flips.any() and not batch.flips.all()
+    for views, boxes, flips in zip(batch.views, batch.boxes, batch.flips, strict=True):
+        for image, view, box, flip in zip(batch.ids.tolist(), views, boxes, flips, strict=True):
+            original = Image.open(folder / feed.source.name(image))
+            left, top, width, height = (box * torch.tensor(original.size * 2)).round().tolist()
+            cut = original.resize(view.shape[1:], Image.Resampling.BILINEAR, (left, top, left + width, top + height))
+            expected = tv.to_image(ImageOps.mirror(cut) if flip else cut)
+            assert (255 * view - expected).abs().mean() < 2
 
 
 def test_new_boxes_and_sizes_compile_nothing(folder):

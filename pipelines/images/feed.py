@@ -14,6 +14,7 @@ from ...common.workers import Workers
 from ..batch import Batch
 from ..order import Order, Sweep
 from .augment import Augment, Backend
+from .colours import FLIP
 from .loaders import Crops, LoaderName, Loading, open_loader
 from .plan import StepPlan, plan_centres, plan_step
 from .preprocessing import Preprocessing
@@ -110,4 +111,7 @@ class ImageFeed:
         stages = zip(self._augments, crops.pixels, self.loader.resolutions, strict=True)
         stacks = tuple(augment(pixels, crops.plan.colours[each.span], extras) for augment, pixels, each in stages)
         self.reader.seconds.add("augment", time.perf_counter() - self._workers.queued_seconds - started)
-        return Batch(to_device(ids, self.device), stacks, seed)
+        sides = crops.sizes[:, [1, 0, 1, 0]].astype(np.float32)
+        boxes = torch.from_numpy(crops.boxes.swapaxes(0, 1) / sides)
+        flips = torch.from_numpy(crops.plan.colours[..., FLIP] > 0)
+        return Batch(to_device(ids, self.device), stacks, seed, boxes, flips)
