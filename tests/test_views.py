@@ -1,5 +1,7 @@
 """Every back end of the colour chain, held to torchvision and to Kornia."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -11,8 +13,10 @@ from support import CPU, open_feed, unscaled
 from viewmill.common.errors import UserError
 from viewmill.pipelines.images import colours
 from viewmill.pipelines.images.augment import Augment, cpu
+from viewmill.pipelines.images.feed import ImageFeed
 from viewmill.pipelines.images.pixels import RGB, PixelFormat
 from viewmill.pipelines.images.plan import plan_step
+from viewmill.pipelines.images.sources import open_source
 from viewmill.pipelines.images.survey import Statistics
 from viewmill.pipelines.images.views import View, by_resolution
 from viewmill.pipelines.order import Order
@@ -195,6 +199,16 @@ def test_a_batchs_boxes_and_flips_say_how_to_cut_its_views_again(folder, loader)
             cut = original.resize(view.shape[1:], Image.Resampling.BILINEAR, (left, top, left + width, top + height))
             expected = tv.to_image(ImageOps.mirror(cut) if flip else cut)
             assert (255 * view - expected).abs().mean() < 2
+
+
+@pytest.mark.parametrize("share", [0.875, 0.95, 1.0])
+def test_evaluation_sees_what_torchvisions_resize_and_centre_crop_show(folder, share):
+    preprocessing = replace(unscaled(size=24), centre_share=share)
+    source = open_source(folder)
+    ((_, batch),) = ImageFeed.for_evaluation(source, preprocessing, CPU).centres(16, np.arange(16))
+    for image, view in enumerate(batch.stacks[0]):
+        resized = tv.resize(Image.open(folder / source.name(image)), [preprocessing.card()["resize"]])
+        assert (255 * view - tv.to_image(tv.center_crop(resized, [24]))).abs().max() < 1.5
 
 
 def test_new_boxes_and_sizes_compile_nothing(folder):

@@ -1,5 +1,7 @@
 """Crop boxes. The plan draws a rule for each view; the box follows once the picture's size is known."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,7 +10,7 @@ from .views import View
 
 TRIES = 10
 # A rule holds TRIES areas, TRIES aspect ratios, and then:
-ACROSS, DOWN, NARROWEST, WIDEST, CENTRE_SHARE, RULE_LENGTH = range(2 * TRIES, 2 * TRIES + 6)
+ACROSS, DOWN, NARROWEST, WIDEST, CENTRE_SHARE, RESIZED, SIZE, RULE_LENGTH = range(2 * TRIES, 2 * TRIES + 8)
 DRAWS = 2 * TRIES + 2
 
 
@@ -20,16 +22,29 @@ def random_rules(view: View, draws: NDArray[np.float32]) -> NDArray[np.float32]:
     rules[..., :TRIES] = least + (most - least) * draws[..., :TRIES]
     rules[..., TRIES:ACROSS] = narrowest * (widest / narrowest) ** draws[..., TRIES:ACROSS]
     rules[..., ACROSS:NARROWEST] = draws[..., ACROSS:NARROWEST]
-    rules[..., NARROWEST:] = narrowest, widest, 1
+    rules[..., NARROWEST:] = narrowest, widest, 1, 0, 0
     return rules
 
 
-def centre_rule(share: float) -> NDArray[np.float32]:
-    """The centred square that covers `share` of the shorter side. No try fits, as each has no area."""
+def centre_rule(share: float, size: int = 0) -> NDArray[np.float32]:
+    """The centred square that covers `share` of the shorter side. No try fits, as each has no area.
+
+    Given the view's `size`, it is exactly what torchvision's `Resize(size // share)` and `CenterCrop(size)` show.
+    """
     rule = np.ones(RULE_LENGTH, np.float32)
     rule[:TRIES] = 0
     rule[CENTRE_SHARE] = share
+    rule[RESIZED] = math.floor(size / share)
+    rule[SIZE] = size
     return rule
+
+
+@brief_kernel
+def _resized_centre(side: int, shorter: int, resized: int, size: int) -> tuple[float, float]:
+    """The start and length, along one side, of the centre that is cropped after a resize to whole pixels."""
+    resized_side = resized * side // shorter
+    scale = side / resized_side
+    return round((resized_side - size) / 2) * scale, size * scale
 
 
 @brief_kernel
@@ -37,6 +52,11 @@ def crop_boxes(rules: NDArray[np.float32], height: int, width: int) -> NDArray[n
     """(left, top, width, height) for each view of one picture."""
     boxes = np.empty((len(rules), 4), np.float32)
     for view, rule in enumerate(rules):
+        if rule[SIZE]:
+            shorter = min(height, width)
+            boxes[view, 0], boxes[view, 2] = _resized_centre(width, shorter, int(rule[RESIZED]), int(rule[SIZE]))
+            boxes[view, 1], boxes[view, 3] = _resized_centre(height, shorter, int(rule[RESIZED]), int(rule[SIZE]))
+            continue
         for attempt in range(TRIES):
             area = rule[attempt] * height * width
             aspect = rule[TRIES + attempt]

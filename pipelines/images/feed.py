@@ -22,6 +22,9 @@ from .reader import Reader
 from .sources import Source
 from .views import View, by_resolution
 
+# A JPEG that shrinks in its decoder to near the view's size gives other features than one decoded whole.
+EVALUATION_OVERSAMPLING = 3
+
 
 class ImageFeed:
     def __init__(
@@ -70,7 +73,10 @@ class ImageFeed:
         """For `centres`. It never stops for bad files, and gives a deep set one value range."""
         loading = Loading(resident=False, threads=threads, max_bad_share=1.0)
         preprocessing = preprocessing.for_data(source)
-        return cls(source, [View(size=preprocessing.size)], preprocessing, device, loading=loading)
+        feed = cls(source, [View(size=preprocessing.size)], preprocessing, device, loading=loading)
+        if preprocessing.resizes_first:
+            feed.loader.oversampling = EVALUATION_OVERSAMPLING
+        return feed
 
     def reserved_bytes(self, images: int) -> int:
         """What batches of this many images take on the device: the loader's share, the views, and their making."""
@@ -99,7 +105,8 @@ class ImageFeed:
         """Unaugmented and in order, with a mask that is False where a stand-in took a bad file's place."""
         share = self.preprocessing.centre_share
         starts = range(0, len(ids), batch_size)
-        plans = (plan_centres(0, ids[start : start + batch_size], share) for start in starts)
+        size = self.preprocessing.size if self.preprocessing.resizes_first else 0
+        plans = (plan_centres(0, ids[start : start + batch_size], share, size=size) for start in starts)
         for crops in self.loader.crops(plans):
             yield crops.ids == crops.plan.ids, self._batch(crops, crops.ids, 0)
 

@@ -1,5 +1,6 @@
 """What a backbone expects of an image. It travels with the weights."""
 
+import math
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -26,6 +27,8 @@ class Preprocessing:
     centre_share: float  # of the shorter side, in the view used for evaluation
     # False for weights from before sets had value ranges. They read files as they did, so that their features stay.
     measures_range: bool = True
+    # Whether the centre crop is torchvision's and timm's. False for earlier weights, which crop whole source pixels.
+    resizes_first: bool = True
     given: GivenRange = field(default_factory=GivenRange)  # for one command; `for_data` puts it into the format
 
     def description(self) -> dict[str, Any]:
@@ -37,7 +40,7 @@ class Preprocessing:
     @classmethod
     def from_description(cls, stored: dict[str, Any]) -> "Preprocessing":
         """Raises ValueError if it is damaged."""
-        found = TypeAdapter(cls).validate_python({"measures_range": False, **stored})
+        found = TypeAdapter(cls).validate_python({"measures_range": False, "resizes_first": False, **stored})
         mean = np.array(found.statistics.mean)
         std = np.array(found.statistics.std)
         if found.format.channels < 1 or found.format.bits not in (8, 16):
@@ -139,6 +142,7 @@ class Preprocessing:
             "channel_order": {1: "grey", 3: "RGB"}.get(self.format.channels, "as in the files"),
             **self.statistics.for_files(self.format),
             "size": self.size,
+            "resize": math.floor(self.size / self.centre_share),  # the shorter side, before the centre is cropped
             "crop_share": self.centre_share,
             "interpolation": "bilinear, antialiased",
         }
