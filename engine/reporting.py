@@ -126,12 +126,12 @@ def _comparison(record: RunRecord, trained: ImageEncoder, dataset: Dataset, devi
     if pair is None:
         return {}
     encoders = {"random weights": untrained_baseline(trained, dataset.train, device)}
-    backbone = record.settings["backbone"]
-    start = starting_weights(record.settings["weights"], backbone)
+    with described_by(RECORD_FILE):
+        backbone = record.settings["backbone"]
+        start = starting_weights(record.settings["weights"], backbone)
+        local = _as_launched(record, start or "")
     if start:
-        local = _as_launched(record, start)
-        encoders["source weights"] = load_image_encoder(
-            local if local.exists() else start, trained.preprocessing, backbone
-        )
+        where = local if local.exists() else start
+        encoders["source weights"] = load_image_encoder(where, trained.preprocessing, backbone)
     encoders["trained"] = trained
     return report.side_by_side(encoders, pair, device)
