@@ -125,6 +125,12 @@ def test_hot_pixels_an_odd_file_and_8_bit_strays_leave_the_range_alone(tmp_path)
     assert found.statistics.std == pytest.approx(clean.statistics.std, rel=0.05)
 
 
+def test_a_given_no_data_value_is_left_out_of_an_8_bit_sets_statistics(tmp_path):
+    found = preprocessing(write(tmp_path, PICTURES), no_data=255)
+    expected = np.ma.masked_equal(PICTURES, 255) / 255
+    assert found.statistics.mean == pytest.approx(expected.mean((0, 1, 2)).tolist())
+
+
 def test_a_mask_and_an_empty_set_have_ranges(tmp_path):
     masks = (PICTURES[..., 0] > 127) * np.uint16(65535)
     assert bounds(preprocessing(write(tmp_path / "masks", masks)).format) == (0, 65535)

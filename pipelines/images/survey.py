@@ -153,7 +153,8 @@ class _Moments:
         self._sums = np.zeros((3, wanted.channels))
 
     def of_picture(self, picture: Picture) -> NDArray[np.float64]:
-        if picture.bits > 8:
+        value_range = self._wanted.range
+        if picture.bits > 8 or (value_range is not None and value_range.applies_to(picture.dtype)):
             return self.of_sample(picture.stored()[0].sample())
         pixels, _ = picture.decode(self._wanted, min(picture.height, picture.width) / THUMBNAIL)
         stride = max(min(pixels.shape[:2]) // THUMBNAIL, 1)
