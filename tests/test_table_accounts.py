@@ -77,6 +77,7 @@ def test_ratings_take_a_threshold_and_the_account_says_what_counts(saved):
         ("1 10 11 12\n2 11 13 14\n", "1,rest", "1-10 1-11 1-12 2-11 2-13 2-14"),
         ("0,196,242\n1,186,302\n2,196,377\n", "2,3", "196-242 186-302 196-377"),
         ("paris capital_of france\n", "1,3", "paris-france"),
+        ("a 2010-10-19 x\na 2010-10-20 y\nb 2010-10-21 x\n", "1,3", "a-x a-y b-x"),
         ("a likes x\na likes y\nb hates z\n", "1,3", "a-x a-y b-z"),
         ("from,to,kept\na,x,1\na,y,0\n", "from,to,kept", "a-x"),
         ("from,to,kept\na,x,1\na,y,0\n", "from,to", "a-x a-y"),

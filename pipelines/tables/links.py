@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,8 +58,7 @@ def read_links(
     names = [heading(name) for name in (*columns, *remembered) if not name.isdecimal() and name != REST]
     headings = {*roles.first_headings, *roles.second_headings, *roles.other_headings, *names}
     table = read_table(path, headings, comments="#%")
-    if not columns and _fit(table, remembered):
-        columns = remembered
+    columns = columns or _fitting(table, remembered)
     if len(columns) not in (0, 2, 3):
         raise UserError(f"--columns takes the {roles.first}'s column, the {roles.second}'s, and perhaps a rating's.")
     if tuple(columns) == ("1", REST) or (not columns and roles.may_be_lists and _holds_lists(table, roles)):
@@ -80,11 +80,12 @@ def read_links(
     return Links(table, first, second, tuple(columns))
 
 
-def _fit(table: Table, remembered: Sequence[str]) -> bool:
+def _fitting(table: Table, remembered: Sequence[str]) -> Sequence[str]:
     """Numbers say nothing about a file that has a header, nor headings about one that lacks them."""
     if any(name.isdecimal() for name in remembered) and table.header:
-        return False
-    return all(name == REST or table.find(name) is not None for name in remembered)
+        return ()
+    present = list(takewhile(lambda name: name == REST or table.find(name) is not None, remembered))
+    return present if len(present) > 1 else ()  # held-out pairs often come without their ratings
 
 
 def find_pair(table: Table, roles: Roles, advice: str = "") -> list[int]:
@@ -127,6 +128,8 @@ def _could_hold_ids(table: Table, column: int, first: int, second: int) -> bool:
         return True  # the first column may number the rows, or begin lists
     if holds_times(table, column) or set(sample) <= STARS:
         return False
+    if holds_times(table, first) or holds_times(table, second):
+        return True
     return table.count_distinct(column) >= table.count_distinct(second)
 
 
