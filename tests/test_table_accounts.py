@@ -41,6 +41,9 @@ def left_out(account):
         ("user,item\n(id),(id)\n" + BODY, {"a row of units": [2]}),
         ("user,item\nint,int\n" + BODY, {"a row of units": [2]}),
         ("user,item\n" + BODY + "Total,43\n", {"a row of totals": [6]}),
+        ("user,item\n" + BODY + "Total rows,4 items\n", {"a row of totals": [6]}),
+        ("user,item\n" + BODY + "1,10\nGesamt:,53\n", {"a row of totals": [7], "the pair has come before": [6]}),
+        (BODY + "?,10\n", {"the user is ? or the like": [5]}),
         ("Export\n\nuser,item\n" + BODY, {"a title above the header": [1]}),
         ("% bipartite\n" + BODY, {"a comment": [1]}),
         (BODY + "NaN,10\n4,n/a\n", {"the user is NaN or the like": [5], "the item is n/a or the like": [6]}),
@@ -164,6 +167,17 @@ def test_augmenting_keeps_the_labels_of_plain_lines(saved, tmp_path, capsys, for
     sentences, found = TextFile(tmp_path / "out.txt", flags[1:]).labelled()
     assert found == [label for label in labels for _ in range(10)]
     assert len(set(sentences)) > 24 and not set(labels) & set(" ".join(sentences).split())
+
+
+def test_augmenting_asks_about_labels_at_the_end(saved, tmp_path):
+    path = saved("What is it ? 1\nWho is it ? 0\n" * 2, "in.txt")
+    assert "may end with labels" in refusal("augment", path, "--out", tmp_path / "out.txt")
+
+
+def test_words_that_could_mean_no_value_or_a_total_are_data_among_words(saved):
+    rows = [("mean", "None"), ("kind", "-"), ("sum", "+"), ("total", "None")]
+    file = TextFile(saved("text,label\n" + "".join(f"{text},{label}\n" for text, label in rows)))
+    assert list(zip(*file.labelled(), strict=True)) == rows
 
 
 def images(folder, *names):

@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> None:
     from ...pipelines.tables.files import TABLE_SUFFIXES, kind_of
     from ...pipelines.text import eda
     from ...pipelines.text.files import TextFile
-    from ...pipelines.text.lines import LINE, REST, may_start_with_labels
+    from ...pipelines.text.lines import refuse_hidden_labels
     from ...pipelines.text.synonyms import open_thesaurus
 
     refuse_existing(options.out)
@@ -41,11 +41,8 @@ def run(options: argparse.Namespace) -> None:
     sentences = file.sentences()
     stop_words = eda.stop_words(options.stop_words)
     is_plain = file.table.width == 1 and kind_of(file.path) not in TABLE_SUFFIXES
-    if is_plain and not options.columns and may_start_with_labels(sentences):
-        raise UserError(
-            f"The lines of {options.source} may start with labels, such as {sentences[0].split()[0]!r}. "
-            f"Give --columns {REST} to keep the first words as they are, or --columns {LINE} to edit them too."
-        )
+    if is_plain and not options.columns:
+        refuse_hidden_labels(file.path, sentences)
     say(file.table.account.describe("sentences"))
     if options.clean:
         sentences = [eda.cleaned(sentence) or sentence for sentence in sentences]

@@ -63,6 +63,8 @@ class InteractionTask(ResidentTask):
         if config.split and config.val:
             raise UserError("Give --split or --val, not both: --split makes its own validation set.")
         file = read_pairs(config.data, config.columns, config.min_rating, timed=config.split == "time")
+        if config.min_rating is not None and not file.is_rated:
+            raise UserError("--min-rating needs ratings. Head their column 'rating', or name it third in --columns.")
         validation = None
         if config.split:
             file, validation = split_pairs(file, config.val_share, config.test_share, config.seed)

@@ -146,7 +146,11 @@ def _joined(files: list[GraphFile]) -> GraphFile:
             names += [f"{file.path}:{name}" for name in file.names]
             labels |= {f"{file.path}:{name}": label for name, label in file.labels.items()}
     node_labels = [label for file in files for label in file.node_labels or ()] or None
-    account = "\n".join([*(file.account for file in files), "No node is shared between these files, whatever its id."])
+    accounts = [file.account for file in files]
+    accounts.append("No node is shared between these files, whatever its id.")
+    if any(file.is_one_graph and file.labels for file in files):
+        accounts.append("The labels of their nodes are not scored. To score one graph's, give it as --val.")
+    account = "\n".join(accounts)
     path = ", ".join(str(file.path) for file in files)
     return GraphFile(path, links, starts, names, labels, account, node_labels, files[0].columns)
 

@@ -66,6 +66,7 @@ class PairFile:
     pairs: Pairs
     account: Account
     columns: tuple[str, ...]  # those that the user named
+    is_rated: bool  # whether any of the tables has ratings
     times: Times | None = None  # for each pair, its earliest
 
     def without(self, dropped: Mask, reason: str) -> Self:
@@ -92,7 +93,8 @@ def read_pairs(
     times = _earliest(np.concatenate([_times(file) for file in files]), keys) if timed else None
     account = Account.joined([file.table.account for file in files])
     account = account.noting(users.lookalikes() or items.lookalikes())
-    return PairFile(pairs, account, files[0].columns, times).without(repeats(keys), "the pair has come before")
+    whole = PairFile(pairs, account, files[0].columns, any(file.is_rated for file in files), times)
+    return whole.without(repeats(keys), "the pair has come before")
 
 
 def _earliest(times: Times, keys: Numbers) -> Times:

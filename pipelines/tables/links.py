@@ -45,6 +45,7 @@ class Links:
     first: int
     second: int
     columns: tuple[str, ...]  # as given, but by heading where there is a header
+    is_rated: bool
 
 
 def read_links(
@@ -76,8 +77,8 @@ def read_links(
     if rating is not None:
         table = _liked(table, rating, min_rating)
     elif min_rating is not None:
-        table = table.noting("it has no ratings, so --min-rating leaves nothing out; --columns names them third")
-    return Links(table, first, second, tuple(columns))
+        table = table.noting("it has no ratings, so every row counts")
+    return Links(table, first, second, tuple(columns), rating is not None)
 
 
 def _fitting(table: Table, remembered: Sequence[str]) -> Sequence[str]:

@@ -22,18 +22,21 @@ from .rows import (
     split_json_lines,
 )
 from .table import Table, is_among
-from .words import NO_VALUE, NUMBER, SPREADSHEET_ERRORS, heading
+from .words import NO_NUMBER, NO_VALUE, NUMBER, SPREADSHEET_ERRORS, heading
 
 HEADER = "the header"  # as a reason for leaving a row out
 HEADER_ROWS = 10  # the header is among the first
 FEWEST_UNDER_UNITS = 3
+FOOTER_ROWS = 3
 TOTALS = [
     spell(word) + ending
-    for word in ("total", "totals", "grand total", "subtotal", "sum", "average", "mean")
+    for word in ("total", "totals", "grand total", "subtotal")
     for spell in (str.lower, str.upper, str.title, str.capitalize)
     for ending in ("", ":")
 ]
-UNIT = re.compile(r"[(\[].*[)\]]|-+")
+FOOTER_WORD = re.compile(r"(totals?|sum|average|mean|count)(:| \S+)?", re.IGNORECASE)
+AMOUNT = re.compile(rf"(({NUMBER.pattern})( \S+)?)?")  # or nothing
+UNIT = re.compile(r"[(\[].*[)\]]|-+|id|int(eger)?|str(ing)?|float|number|token|date|units?", re.IGNORECASE)
 INDEX_HEADINGS = ("", "Unnamed: 0")
 
 
@@ -207,11 +210,20 @@ def _starts_with_units(table: Table, likeness: Likeness | None) -> bool:
 
 
 def _totals(table: Table) -> Mask:
-    """Rows that start with a word such as `Total`, and otherwise hold only numbers."""
-    found = is_among(table.rows.column(0), TOTALS) & (table.width > 1)
-    found[found] = [
-        all(NUMBER.fullmatch(cell) for cell in cells[1:] if cell) for cells in table.rows.take(found).lists()
-    ]
+    """Rows that start with a word such as `Total`, and otherwise hold only amounts.
+
+    At the foot of the table more words count, and so does any word in a column of numbers.
+    """
+    found = is_among(table.rows.column(0), TOTALS)
+    body = table.rows.take(slice(-FOOTER_ROWS)).lists(PROBE_ROWS)
+    under_numbers = len(body) >= FEWEST_UNDER_UNITS and all(NUMBER.fullmatch(cells[0]) for cells in body)
+    footer = table.rows.take(slice(max(len(table) - FOOTER_ROWS, 1), None)).lists()
+    for row, (first, *_) in enumerate(footer, len(table) - len(footer)):
+        is_word = first.rstrip(":").replace(" ", "").isalpha() and first not in NO_VALUE | NO_NUMBER
+        is_last = row == len(table) - 1
+        found[row] |= bool(FOOTER_WORD.fullmatch(first)) or (is_last and under_numbers and is_word)
+    candidates = table.rows.take(found).lists()
+    found[found] = [table.width > 1 and all(map(AMOUNT.fullmatch, cells[1:])) for cells in candidates]
     return found
 
 

@@ -16,7 +16,7 @@ from .account import Account, Mask
 from .files import File, unescaped
 from .names import Names
 from .rows import TEXT, Rows, as_mask
-from .words import NO_VALUE, NUMBER, SPREADSHEET_ERRORS, heading, one_spelling, without_point
+from .words import NO_NUMBER, NO_VALUE, NUMBER, SPREADSHEET_ERRORS, heading, one_spelling, without_point
 
 SAMPLED_ROWS = 500
 ID_IN_EXPONENT_FORM = re.compile(r"\d([.,]\d+)?E\+\d\d")
@@ -113,9 +113,19 @@ class Table:
     def with_values(self, column: int, what: str) -> Self:
         """Without the rows that say, as `NaN` does, that they have no `what`."""
         cells = self.rows.column(column)
-        sample = [cell for cell in self.sample(column) if cell != "NA"]
-        has_countries = 2 * sum(bool(COUNTRY_CODE.fullmatch(cell)) for cell in sample) > len(sample)
-        missing = is_among(cells, NO_VALUE - {"NA"} if has_countries else NO_VALUE)  # NA is Namibia's code
+        sample = [cell for cell in self.sample(column) if cell not in NO_VALUE | NO_NUMBER]
+
+        def mostly(pattern: re.Pattern[str]) -> bool:
+            return 2 * sum(bool(pattern.fullmatch(cell)) for cell in sample) > len(sample)
+
+        marks = set(NO_VALUE)
+        if mostly(NUMBER):
+            marks |= NO_NUMBER
+        elif mostly(COUNTRY_CODE):
+            marks.remove("NA")  # Namibia
+        elif what == "label":
+            marks.remove("None")  # as in None, Mild and Severe
+        missing = is_among(cells, marks)
         return self.without(missing, f"the {what} is {cells[int(missing.argmax())].as_py()} or the like")
 
     def labels(self, column: int) -> list[str]:

@@ -11,8 +11,9 @@ WHOLE_WITH_POINT = re.compile(r"(-?\d+)[.,]0+")
 SPREADSHEET_ERRORS = frozenset({"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!"})
 # As pandas, R, databases and people write that there is no value.
 NO_VALUE = frozenset(
-    {"NaN", "nan", "NAN", "NA", "N/A", "n/a", "n.a.", "<NA>", "NULL", "null", "None", r"\N", "undefined", "inf"}
+    {"NaN", "nan", "NAN", "NA", "N/A", "n/a", "n.a.", "<NA>", "NULL", "null", "None", r"\N", "undefined"}
 )
+NO_NUMBER = frozenset({"-", "?", "none", "inf", "-inf"})  # these say so only among numbers
 RECBOLE_TYPE = re.compile(r":(token|float)(_seq)?$")
 
 

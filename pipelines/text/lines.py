@@ -1,7 +1,6 @@
 """A file that has a sentence on each line, perhaps with a label before or after it."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
@@ -17,7 +16,8 @@ MOST_CLASSES = 20  # among first words that are suspected of being labels
 LINES_PER_CLASS = 5
 NEARLY_ALL = 0.9
 # A number, a label of fastText's or TREC's, or a usual name of a class.
-LABEL_FIRST = re.compile(r"([-+]?\d+(\.0)?|__label__\S+|[A-Z]+:\w+|pos(itive)?|neg(ative)?|neutral|spam|ham) +\S")
+LABEL = re.compile(r"[-+]?\d+(\.0)?|__label__\S+|[A-Z]+:\w+|pos(itive)?|neg(ative)?|neutral|spam|ham")
+LABEL_FIRST = re.compile(rf"({LABEL.pattern})[,;:.)]? +\S")
 # Prose has a space after such a mark.
 DELIMITED_LABEL = re.compile(r"^[\w-]+[,;|]\S|\S[,;|][\w-]+$", re.ASCII)
 
@@ -48,12 +48,27 @@ def _nearly_all(matches: Callable[[str], object], lines: list[str]) -> bool:
     return len(lines) > 1 and sum(bool(matches(line)) for line in lines) >= NEARLY_ALL * len(lines)
 
 
-def may_start_with_labels(sentences: Sequence[str]) -> bool:
-    """The sentences start with a few words only, which are no common words and seldom stand anywhere else."""
+def refuse_hidden_labels(path: Path, sentences: Sequence[str]) -> None:
+    """Ask about lines that were read as text alone, but whose first or last words may be labels."""
+    rows = [sentence.lower().split() for sentence in sentences]
+    if _start_with_classes(rows):
+        raise UserError(
+            f"The lines of {path} may start with labels, such as {rows[0][0]!r}. "
+            f"Give --columns {REST} to keep the first words as they are, or --columns {LINE} to edit them too."
+        )
+    lasts = [words[-1] for words in rows]
+    if _nearly_all(LABEL.fullmatch, lasts) and len(set(lasts)) <= min(MOST_CLASSES, len(rows) / 2):
+        raise UserError(
+            f"The lines of {path} may end with labels, such as {lasts[0]!r}. "
+            f"Put a tab before each label to keep it as it is, or give --columns {LINE} to edit it too."
+        )
+
+
+def _start_with_classes(rows: list[list[str]]) -> bool:
+    """The rows start with a few words only, which are no common words and seldom stand anywhere else."""
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
-    rows = [sentence.lower().split() for sentence in sentences]
-    firsts = Counter(words[0] for words in rows)
+    firsts = {words[0] for words in rows}
     if not 1 < len(firsts) <= min(MOST_CLASSES, len(rows) / LINES_PER_CLASS):
         return False
     elsewhere = sum(word in firsts for words in rows for word in words[1:])
