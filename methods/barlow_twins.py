@@ -23,7 +23,9 @@ def barlow_twins_loss(first: Tensor, second: Tensor, redundancy_weight: float) -
 class BarlowTwins(Method):
     class Config(MethodConfig):
         widths: tuple[PositiveInt, ...] = (8192, 8192, 8192)
-        redundancy_weight: NonNegativeFloat = 0.005  # λ
+        """The widths of the projector's layers."""
+        redundancy_weight: NonNegativeFloat = 0.005
+        """The weight of the correlations between different dimensions (lambda)."""
 
     capturable = True
 

@@ -20,10 +20,14 @@ def byol_loss(predictions: list[Tensor], targets: list[Tensor]) -> Tensor:
 
 class BYOL(Method):
     class Config(MethodConfig):
-        momentum: Share = 0.99  # at the start; it rises to 1
+        momentum: Share = 0.99
+        """The EMA momentum of the target at the start. It rises to 1."""
         hidden: PositiveInt = 4096
+        """The width of the head's hidden layers."""
         width: PositiveInt = 256
-        predictor: bool = True  # without it, the features collapse
+        """The width of the embedding that the loss sees."""
+        predictor: bool = True
+        """Use the predictor. Without it, the features collapse."""
 
     capturable = True
     remedy = "keep method.predictor on, raise method.momentum, or lower optimiser.lr"

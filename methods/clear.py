@@ -17,7 +17,9 @@ from .ops import nt_xent
 class CLEAR(Method):
     class Config(MethodConfig):
         temperature: PositiveFloat = 0.1
+        """The softmax temperature of the loss."""
         masked_weight: PositiveFloat = 1.0
+        """The weight of the masked-token loss."""
 
     domain = "text"
     view_count = None

@@ -13,7 +13,9 @@ from .base import Method, MethodConfig, Output, Setup
 from .ops import full_precision, gather
 from .parts.decoder import Decoder
 
-BIN_STEP, NEIGHBOURS, SOFTNESS = 10, 10, 5.0
+BIN_STEP = 10
+NEIGHBOURS = 10
+SOFTNESS = 5.0
 PIXEL_STRIDE = 4
 GREY_CHROMA = 5
 DISPLAY_TEMPERATURE = 0.38
@@ -30,7 +32,9 @@ def colour_bins() -> Tensor:
 class Colourisation(Method):
     class Config(MethodConfig):
         hidden: PositiveInt = 512
-        stages: PositiveInt = 3  # of the decoder
+        """The channels at the start of the decoder."""
+        stages: PositiveInt = 3
+        """The decoder's doublings of size."""
 
     capturable = True
     view_count = 1
@@ -79,7 +83,8 @@ class Colourisation(Method):
         """The image, its lightness, and that coloured in."""
         from kornia.color import lab_to_rgb
 
-        views, front = batch.stacks[0], self.backbone.front
+        views = batch.stacks[0]
+        front = self.backbone.front
         assert isinstance(front, Front)
         colours = ((self.predict(views).to(self.bins.dtype) / DISPLAY_TEMPERATURE).softmax(-1) @ self.bins).movedim(
             -1, 1

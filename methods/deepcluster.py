@@ -17,8 +17,11 @@ from .parts.labelling import PseudoLabels, step_generator
 class DeepCluster(Method):
     class Config(MethodConfig):
         clusters: PositiveInt = 10000
-        components: PositiveInt = 256  # kept by the whitening
+        """The number of clusters."""
+        components: PositiveInt = 256
+        """The principal components that are whitened and clustered."""
         iterations: PositiveInt = 20
+        """The iterations of k-means."""
 
     capturable = True
     view_count = 1

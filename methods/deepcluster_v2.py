@@ -21,11 +21,17 @@ BANKS = 2  # one for each global view
 class DeepClusterV2(Method):
     class Config(MethodConfig):
         clusters: PositiveInt = 3000
+        """The number of clusters."""
         heads: PositiveInt = 3
+        """The number of independent clusterings, each with its own head."""
         temperature: PositiveFloat = 0.1
+        """The softmax temperature of the loss."""
         iterations: PositiveInt = 10
+        """The iterations of k-means."""
         hidden: PositiveInt = 2048
+        """The width of the head's hidden layers."""
         width: PositiveInt = 128
+        """The width of the embedding that the loss sees."""
 
     capturable = True
     view_count = None

@@ -34,15 +34,25 @@ class Head(nn.Module):
 class DINO(Method):
     class Config(MethodConfig):
         prototypes: PositiveInt = 65536
+        """The number of prototypes."""
         hidden: PositiveInt = 2048
+        """The width of the head's hidden layers."""
         width: PositiveInt = 256
-        norm: bool = False  # batch norm in the head
+        """The width of the head's bottleneck."""
+        norm: bool = False
+        """Use batch norm in the head."""
         temperature: PositiveFloat = 0.1
-        teacher_temperature: tuple[PositiveFloat, PositiveFloat] = (0.04, 0.07)  # rising over `warmup_epochs`
+        """The student's softmax temperature."""
+        teacher_temperature: tuple[PositiveFloat, PositiveFloat] = (0.04, 0.07)
+        """The teacher's softmax temperature at the start and at the end of its warmup."""
         warmup_epochs: NonNegativeFloat = 30
+        """The length of the teacher temperature's warmup."""
         momentum: Share = 0.996
+        """The EMA momentum of the teacher at the start. It rises to 1."""
         centre_momentum: Share = 0.9
-        frozen_epochs: NonNegativeFloat = 1  # for which the prototypes stay as they are
+        """The EMA momentum of the centre that is taken from the teacher's output."""
+        frozen_epochs: NonNegativeFloat = 1
+        """The first epochs, in which the prototypes stay as they are."""
 
     capturable = True
     view_count = None

@@ -16,8 +16,11 @@ from .parts.shuffled_norm import Shuffle, group_batch_norms
 class EndToEnd(Method):
     class Config(MethodConfig):
         temperature: PositiveFloat = 0.07
+        """The softmax temperature of the loss."""
         width: PositiveInt = 128
+        """The width of the embedding that the loss sees."""
         norm_groups: PositiveInt = 8
+        """The groups in which batch norm takes its statistics, over the global batch."""
 
     capturable = True
     shares_batch_norm = False

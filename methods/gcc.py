@@ -16,8 +16,11 @@ from .ops import Queue, batch_infonce, momentum_update, queue_infonce
 class GCC(Method):
     class Config(MethodConfig):
         temperature: PositiveFloat = 0.07
-        queue: NonNegativeInt = 16384  # 0 trains end to end
+        """The softmax temperature of the loss."""
+        queue: NonNegativeInt = 16384
+        """The number of keys kept as negatives. With 0, both views go through the trained encoder."""
         momentum: Share = 0.999
+        """The EMA momentum of the key encoder."""
 
     domain = "walks"
     remedy = "lower optimiser.lr"

@@ -17,6 +17,7 @@ from .ops import gather, log_partition, unit
 class GraphCL(Method):
     class Config(MethodConfig):
         temperature: PositiveFloat = 0.2
+        """The softmax temperature of the loss."""
 
     domain = "graphs"
     remedy = "lower optimiser.lr"

@@ -19,18 +19,25 @@ from .ops.precision import widened
 from .parts.decoder import Decoder
 
 RIM_WEIGHT = 10.0
-NOISE_RESOLUTION, HIDDEN_SHARE = 0.06, 0.25
+NOISE_RESOLUTION = 0.06
+HIDDEN_SHARE = 0.25
 CONTEXT_SIDE = 4
 
 
 class Inpainting(Method):
     class Config(MethodConfig):
-        mask: Literal["centre", "random"] = "centre"  # with random blobs, the whole image is predicted
-        rim: NonNegativeInt = 4  # pixels of the centre patch that stay visible
+        mask: Literal["centre", "random"] = "centre"
+        """Hide the centre, or random blobs. With blobs, the whole image is predicted."""
+        rim: NonNegativeInt = 4
+        """The pixels at the edge of the centre patch that stay visible."""
         bottleneck: PositiveInt = 4000
+        """The width of the layer between the encoder and the decoder."""
         hidden: PositiveInt = 512
-        stages: PositiveInt = 4  # of the decoder
-        adversarial: Share = 0.0  # the paper's pictures use 0.001; its features, none
+        """The channels at the start of the decoder."""
+        stages: PositiveInt = 4
+        """The decoder's doublings of size."""
+        adversarial: Share = 0.0
+        """The share of the adversarial loss. The paper uses 0.001 for its pictures, and none for its features."""
 
     view_count = 1
 
@@ -68,7 +75,8 @@ class Inpainting(Method):
             noise = F.interpolate(to_device(noise, views.device), size, mode="bicubic")
             hidden = noise <= noise.flatten(1).kthvalue(int(HIDDEN_SHARE * size * size)).values[:, None, None, None]
             return hidden, hidden / HIDDEN_SHARE, slice(None)
-        patch, rim = slice(size // 4, size - size // 4), min(self.config.rim, size // 8)
+        patch = slice(size // 4, size - size // 4)
+        rim = min(self.config.rim, size // 8)
         hidden = torch.zeros(size, size, dtype=torch.bool, device=views.device)
         hidden[patch.start + rim : patch.stop - rim, patch.start + rim : patch.stop - rim] = True
         return hidden, torch.where(hidden[patch, patch], 1.0, RIM_WEIGHT), patch
@@ -78,8 +86,10 @@ class Inpainting(Method):
         return self.decoder(context.contiguous(memory_format=torch.channels_last), len(range(views.shape[2])[patch]))
 
     def forward(self, batch: Batch) -> Output:
-        (hidden, weights, patch), views = self.masks(batch), batch.stacks[0]
-        painted, target = self.paint(views, hidden, patch), views[..., patch, patch]
+        hidden, weights, patch = self.masks(batch)
+        views = batch.stacks[0]
+        painted = self.paint(views, hidden, patch)
+        target = views[..., patch, patch]
         error = (weights * (widened(painted) - target).square()).mean()
         if self.critic is None:
             return Output(error)
@@ -95,7 +105,8 @@ class Inpainting(Method):
 
     def pictures(self, batch: Batch) -> list[Tensor]:
         """The image, what the network sees, and that painted in."""
-        (hidden, _, patch), views = self.masks(batch), batch.stacks[0]
+        hidden, _, patch = self.masks(batch)
+        views = batch.stacks[0]
         painted = views.clone()
         painted[..., patch, patch] = self.paint(views, hidden, patch)
         return [views, views.masked_fill(hidden, 0), torch.where(hidden, painted, views)]

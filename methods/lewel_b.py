@@ -17,8 +17,11 @@ from .parts.alignment import AlignedEncoder, AlignedHead, AlignmentConfig, on_ve
 class LewelB(Method):
     class Config(AlignmentConfig):
         momentum: Share = 0.98
+        """The EMA momentum of the target at the start. It rises to 1."""
         hidden: PositiveInt = 4096
-        averaged_norm: bool = False  # EMAN: the target normalises by averaged statistics, and ranks share none
+        """The width of the head's hidden layers."""
+        averaged_norm: bool = False
+        """EMAN: the target normalises by averaged statistics, and processes share none."""
 
     capturable = True
     remedy = "raise method.momentum, or lower optimiser.lr"
@@ -28,7 +31,8 @@ class LewelB(Method):
         super().__init__(config, backbone, setup)
         self.shares_batch_norm = not config.averaged_norm
         self.head = AlignedHead(config, backbone.width, lambda: self._mlp(backbone.width))
-        self.whole_predictor, self.aligned_predictor = self._mlp(config.width), self._mlp(config.width)
+        self.whole_predictor = self._mlp(config.width)
+        self.aligned_predictor = self._mlp(config.width)
         self.target = momentum_copy(self.online)
         self.register_scalar("momentum", config.momentum)
 

@@ -20,10 +20,15 @@ from .parts.shuffled_norm import Shuffle, group_batch_norms, key_encoder_for
 class LewelM(Method):
     class Config(AlignmentConfig):
         width: PositiveInt = 128
+        """The width of the embedding that the loss sees."""
         temperature: PositiveFloat = 0.2
+        """The softmax temperature of the loss."""
         momentum: Share = 0.999
+        """The EMA momentum of the key encoder."""
         queue: PositiveInt = 65536
+        """The number of keys kept as negatives. It is cut to a quarter of the data set."""
         norm_groups: PositiveInt = 8
+        """The groups in which batch norm takes its statistics, over the global batch."""
 
     capturable = True
     shares_batch_norm = False

@@ -17,9 +17,13 @@ from .ops import gather, log_partition, unit
 class MemoryBank(Method):
     class Config(MethodConfig):
         temperature: PositiveFloat = 0.07
-        negatives: PositiveInt | None = 65536  # rows drawn each step; None, or the bank's size or more, takes all
+        """The softmax temperature of the loss."""
+        negatives: PositiveInt | None = 65536
+        """The rows of the bank drawn in each step. Null takes them all."""
         momentum: Share = 0.5
+        """The share of its old value that a row of the bank keeps."""
         width: PositiveInt = 128
+        """The width of the embedding that the loss sees."""
 
     capturable = True
     view_count = 1

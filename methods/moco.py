@@ -18,12 +18,19 @@ from .parts.shuffled_norm import Shuffle, group_batch_norms, key_encoder_for
 class MoCo(Method):
     class Config(MethodConfig):
         temperature: PositiveFloat = 0.2
+        """The softmax temperature of the loss."""
         momentum: Share = 0.999
+        """The EMA momentum of the key encoder."""
         queue: PositiveInt = 65536
+        """The number of keys kept as negatives. It is cut to a quarter of the data set."""
         width: PositiveInt = 128
-        hidden_layer: bool = True  # v2's head; v1's is linear
+        """The width of the embedding that the loss sees."""
+        hidden_layer: bool = True
+        """Give the head a hidden layer, as v2 does."""
         symmetric: bool = False
+        """Use each view as the query in turn."""
         norm_groups: PositiveInt = 8
+        """The groups in which batch norm takes its statistics, over the global batch."""
 
     capturable = True
     shares_batch_norm = False

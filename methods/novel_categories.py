@@ -18,7 +18,8 @@ from .rotation import quarter_turns
 
 def neighbour_pairs(features: Tensor, members: Tensor, temperature: float, threshold: float) -> Tensor:
     """Among `members`: the pairs whose symmetric-SNE probability is over `threshold` times the uniform one."""
-    vectors, same = (unit(features.detach()), torch.eye(len(features), dtype=torch.bool, device=features.device))
+    vectors = unit(features.detach())
+    same = torch.eye(len(features), dtype=torch.bool, device=features.device)
     chances = (2 * vectors @ vectors.T / temperature).masked_fill(same | ~members, -1e9).softmax(1)
     return ((chances + chances.T) / 2 > threshold / (members.sum() - 1).clamp_min(1)) | same
 
@@ -31,17 +32,29 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
 class NovelCategories(Method):
     class Config(MethodConfig):
         new_classes: int = Field(5, ge=2)
-        temperature: PositiveFloat = 0.1  # T
-        threshold: PositiveFloat = 2.0  # θ·(m − 1)
+        """The number of new classes to find."""
+        temperature: PositiveFloat = 0.1
+        """The temperature of the neighbour probabilities (T)."""
+        threshold: PositiveFloat = 2.0
+        """Two images are alike if their neighbour probability is this many times the uniform one."""
         pair_weight: NonNegativeFloat = 1.0
-        pair_from: Share = 0.0  # of the run; until then, features are too poor to say which images are alike
-        across_views: bool = False  # score a pair between different views, as AutoNovel does
+        """The weight of the loss on pairs of unlabelled images."""
+        pair_from: Share = 0.0
+        """The share of the run after which pairs count. Earlier features are too poor to judge them."""
+        across_views: bool = False
+        """Score a pair between different views, as AutoNovel does."""
         pseudo_weight: NonNegativeFloat = 0.05
+        """The weight of the loss on pseudo-labels."""
         rotation_weight: NonNegativeFloat = 1.0
-        rotation_stride: PositiveInt = 1  # one image in this many is turned
+        """The weight of the rotation loss."""
+        rotation_stride: PositiveInt = 1
+        """One image in this many is turned for the rotation loss."""
         consistency_weight: NonNegativeFloat = 5.0
-        ramp: Share = 0.25  # of the run, over which the pseudo-label and consistency weights rise
-        pseudo_from: Share = 0.0  # of the run, counted from `pair_from`; above 0, the staged variant
+        """The weight of the agreement between two views."""
+        ramp: Share = 0.25
+        """The share of the run over which the pseudo-label and consistency weights rise."""
+        pseudo_from: Share = 0.0
+        """The further share of the run, after pair_from, for which pseudo-labels wait. Above 0 is the staged variant."""
 
     known: Tensor
 
@@ -82,8 +95,10 @@ class NovelCategories(Method):
     @full_precision
     def loss(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """From (images, 2, width) features: the loss without its rotation term, and the share of positive pairs."""
-        config, new = self.config, labels < 0
-        clusters, logits = self.cluster_head(features).softmax(2), self.joint_head(features)
+        config = self.config
+        new = labels < 0
+        clusters = self.cluster_head(features).softmax(2)
+        logits = self.joint_head(features)
         pairs = new[:, None] & new & (new.sum() > 1)
         alike = neighbour_pairs(features[:, 0], new, config.temperature, config.threshold)
         overlap = clusters[:, 0] @ clusters[:, int(config.across_views)].T

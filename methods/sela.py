@@ -18,12 +18,19 @@ from .parts.labelling import PseudoLabels
 class SeLa(Method):
     class Config(MethodConfig):
         clusters: PositiveInt = 3000
+        """The number of clusters."""
         heads: PositiveInt = 10
-        sharpness: PositiveFloat = 25.0  # λ
+        """The number of independent clusterings, each with its own head."""
+        sharpness: PositiveFloat = 25.0
+        """How hard the assignment to clusters is (lambda)."""
         relabellings: PositiveInt = 100
-        spacing: PositiveFloat = 2.0  # their times follow this power: 1 is even, 2 crowds them early
+        """How often the data set is labelled anew."""
+        spacing: PositiveFloat = 2.0
+        """The power that the times of relabelling follow: 1 is even, and 2 crowds them early."""
         tolerance: PositiveFloat = 0.1
+        """Sinkhorn stops once its scales change by less than this in all."""
         most_iterations: PositiveInt = 1000
+        """The most iterations of Sinkhorn in a relabelling."""
 
     capturable = True
     view_count = 1

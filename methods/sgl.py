@@ -14,8 +14,11 @@ from .ops import log_partition, unit
 class SGL(Method):
     class Config(MethodConfig):
         temperature: PositiveFloat = 0.2
-        contrast_weight: NonNegativeFloat = 0.1  # λ₁; 0 is plain LightGCN
-        decay: NonNegativeFloat = 1e-4  # λ₂
+        """The softmax temperature of the loss."""
+        contrast_weight: NonNegativeFloat = 0.1
+        """The weight of the contrastive loss. With 0, the method is plain LightGCN."""
+        decay: NonNegativeFloat = 1e-4
+        """The weight of the L2 penalty on the batch's rows of the table."""
 
     domain = "interactions"
     remedy = "lower optimiser.lr"
@@ -27,7 +30,8 @@ class SGL(Method):
         loss = ranking + self.config.decay / 2 * F.embedding(batch.nodes, self.backbone.table).square().sum()
         if self.config.contrast_weight:
             first, second = (self.backbone.pooled(view) for view in batch.stacks)
-            starts, tables = (0, self.backbone.users), unit(second).tensor_split([self.backbone.users])
+            starts = (0, self.backbone.users)
+            tables = unit(second).tensor_split([self.backbone.users])
             for (nodes, counts), start, table in zip(batch.distinct, starts, tables, strict=True):
                 contrast = self.contrast(F.embedding(nodes, first), table, nodes - start)
                 loss = loss + self.config.contrast_weight * (counts * contrast).sum()

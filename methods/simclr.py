@@ -16,8 +16,11 @@ from .ops import nt_xent
 class SimCLR(Method):
     class Config(MethodConfig):
         temperature: PositiveFloat = 0.1
+        """The softmax temperature of the loss."""
         width: PositiveInt = 128
-        add_directions: bool = False  # the authors optimise twice the mean loss, and their rates assume it
+        """The width of the embedding that the loss sees."""
+        add_directions: bool = False
+        """Add the losses of the two directions, as the authors' learning rates assume, instead of averaging them."""
 
     capturable = True
 

@@ -18,7 +18,9 @@ from .ops import batch_infonce
 class SimCSE(Method):
     class Config(MethodConfig):
         temperature: PositiveFloat = 0.05
-        head: bool = True  # a tanh layer that is dropped afterwards; the recipe's `dense` is one that is kept
+        """The softmax temperature of the loss."""
+        head: bool = True
+        """Train with a tanh layer that is dropped afterwards."""
 
     domain = "text"
     view_count = None  # a third view holds hard negatives

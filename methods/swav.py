@@ -19,15 +19,25 @@ from .ops import Queue, full_precision, sinkhorn, swapped_loss, unit
 class SwAV(Method):
     class Config(MethodConfig):
         prototypes: PositiveInt = 3000
+        """The number of prototypes."""
         temperature: PositiveFloat = 0.1
+        """The softmax temperature of the loss."""
         epsilon: PositiveFloat = 0.05
+        """Sinkhorn's temperature. A lower one gives harder codes."""
         iterations: PositiveInt = 3
-        global_views: PositiveInt = 2  # the first views, which alone give codes
+        """The iterations of Sinkhorn."""
+        global_views: PositiveInt = 2
+        """How many of the first views give codes."""
         hidden: PositiveInt = 2048
+        """The width of the head's hidden layers."""
         width: PositiveInt = 128
-        queue: NonNegativeInt = 0  # per global view, rounded down to whole batches
+        """The width of the embedding that the loss sees."""
+        queue: NonNegativeInt = 0
+        """The past embeddings that join the balancing, for each global view. It is rounded down to whole batches."""
         queue_from_epoch: NonNegativeFloat = 15
-        frozen_epochs: NonNegativeFloat = 1  # for which the prototypes stay as they are
+        """The epoch at which the queue starts."""
+        frozen_epochs: NonNegativeFloat = 1
+        """The first epochs, in which the prototypes stay as they are."""
 
     capturable = True
     view_count = None

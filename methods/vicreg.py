@@ -27,9 +27,13 @@ def vicreg_loss(first: Tensor, second: Tensor, invariance: float, variance: floa
 class VICReg(Method):
     class Config(MethodConfig):
         widths: tuple[PositiveInt, ...] = (8192, 8192, 8192)
+        """The widths of the projector's layers."""
         invariance: NonNegativeFloat = 25.0
+        """The weight of the distance between two views."""
         variance: NonNegativeFloat = 25.0
+        """The weight of the term that keeps each dimension's variance."""
         covariance: NonNegativeFloat = 1.0
+        """The weight of the covariances between dimensions."""
 
     capturable = True
 

@@ -20,11 +20,15 @@ class Order:
             raise UserError(f"The batch size is {batch_size}, but the data has only {size}. Lower --batch-size.")
         if batch_size % ranks:
             raise UserError(f"The global batch size, {batch_size}, does not divide among {ranks} processes.")
-        self.size, self.batch_size, self.seed, self.rank = size, batch_size, seed, rank
+        self.size = size
+        self.batch_size = batch_size
+        self.seed = seed
+        self.rank = rank
         self.steps_per_epoch = size // batch_size
         share = batch_size // ranks
         self.places = np.arange(rank * share, (rank + 1) * share)
-        self._epoch, self._shuffled = -1, np.empty(0, np.int64)
+        self._epoch = -1
+        self._shuffled = np.empty(0, np.int64)
 
     def ids(self, step: int) -> NDArray[np.int64]:
         return self.global_ids(step)[self.places]
@@ -33,7 +37,8 @@ class Order:
         epoch, batch = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
             generator = np.random.default_rng(derived_seed(Purpose.ORDER, self.seed, epoch))
-            self._epoch, self._shuffled = epoch, generator.permutation(self.size)
+            self._epoch = epoch
+            self._shuffled = generator.permutation(self.size)
         return self._shuffled[(batch * self.batch_size + np.arange(self.batch_size)) % self.size]
 
     def begin(self, step: int) -> int:

@@ -1,6 +1,8 @@
 """What every method must do, and then what is particular to each."""
 
+import copy
 import csv
+import json
 import math
 import shutil
 
@@ -11,8 +13,11 @@ from PIL import Image
 from torch import nn
 from torch.testing import assert_close
 
+from held_support import HELD_METHODS, train_held
 from support import (
     METHODS,
+    QUICK,
+    ROOT,
     assert_identical,
     final_state,
     interrupted_after,
@@ -30,6 +35,7 @@ from viewmill.methods import Setup
 from viewmill.methods.barlow_twins import barlow_twins_loss
 from viewmill.methods.novel_categories import neighbour_pairs
 from viewmill.methods.parts.shuffled_norm import Shuffle
+from viewmill.methods.parts.teacher import FrozenTeacher
 from viewmill.methods.rotation import quarter_turns
 from viewmill.methods.vicreg import vicreg_loss
 from viewmill.models import networks
@@ -322,3 +328,40 @@ def test_dino_matches_lightly_as_its_centre_moves():
         student, teacher = torch.randn(5, 6, 20, requires_grad=True), 0.1 * torch.randn(2, 6, 20)
         ours, theirs = method.loss(student, teacher), peer(list(teacher), list(student))
         assert_close((ours, torch.autograd.grad(ours, student)), (theirs, torch.autograd.grad(theirs, student)))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU draws other random numbers")
+@pytest.mark.parametrize("method", [*METHODS, *HELD_METHODS])
+def test_the_seeded_losses_are_unchanged(folder, held, tmp_path, method):
+    """A change to a method or its recipe must change the pinned losses on purpose."""
+    settings = {"steps": 5, "precision": "fp64", "monitor.every": 1}
+    if method in METHODS:
+        run = train(method, folder, tmp_path, **settings)
+    else:
+        run = train_held(method, held, tmp_path, **settings)
+    pinned = json.loads((ROOT / "tests/reference/seeded_losses.json").read_text())[method]
+    assert [row["loss"] for row in metrics(run)] == pytest.approx(pinned, rel=1e-4, abs=1e-9)
+
+
+def test_a_frozen_teacher_stays_as_it_is_and_out_of_checkpoints(folder, tmp_path, monkeypatch):
+    teachers = []
+
+    class Distil(api.Method):
+        def __init__(self, config, backbone, setup):
+            super().__init__(config, backbone, setup)
+            self.teacher = FrozenTeacher(ImageEncoder.untrained("small", IMAGENET).check_sizes([32]).backbone)
+            teachers.append((self.teacher, copy.deepcopy(self.teacher.backbone.state_dict())))
+
+        def forward(self, batch):
+            student = self.backbone.features(batch.stacks[0])
+            return api.Output(F.mse_loss(student.tokens, self.teacher(batch.stacks[0]).tokens))
+
+    def distil(out):
+        return api.train("simclr-tiny", folder, tmp_path / out, method=Distil, steps=4, chunks=2, **QUICK)
+
+    interrupted_after(monkeypatch, 2, lambda: distil("broken"))
+    states = [final_state(distil(out)) for out in ("broken", "straight")]
+    assert_identical(*states)
+    assert not [name for name in states[0] if "teacher" in name]
+    for teacher, start in teachers:
+        assert_identical(teacher.backbone.cpu().state_dict(), start)

@@ -51,7 +51,8 @@ def nt_xent(first: Tensor, second: Tensor, temperature: float) -> Tensor:
 
 def batch_infonce(queries: Tensor, keys: Tensor, temperature: float, negatives: Tensor | None = None) -> Tensor:
     """Query i picks key i from the keys and further `negatives` of all ranks. Both sides get gradients."""
-    anchors, keys = unit(queries) / temperature, unit(keys)
+    anchors = unit(queries) / temperature
+    keys = unit(keys)
     candidates = keys if negatives is None else torch.cat([keys, unit(negatives)])
     return (log_partition(anchors, gather(candidates)) - (anchors * keys).sum(1)).mean()
 

@@ -6,7 +6,8 @@ from torch import Tensor
 
 def contingency(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The cells of their table that are not empty: (row, column, count). Rows and columns are numbered from 0."""
-    rows, columns = first.unique(return_inverse=True)[1], second.unique(return_inverse=True)[1]
+    rows = first.unique(return_inverse=True)[1]
+    columns = second.unique(return_inverse=True)[1]
     width = columns.max() + 1
     cells, counts = (rows * width + columns).unique(return_counts=True)
     return cells // width, cells % width, counts.double()

@@ -23,7 +23,8 @@ class _Swapped(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         if ctx.gradient is None:
             raise RuntimeError("swapped_loss scales its gradient in place, so it allows one backward pass.")
-        gradient, ctx.gradient = ctx.gradient, None
+        gradient = ctx.gradient
+        ctx.gradient = None
         return gradient(upstream * ctx.scale), None, None
 
 

@@ -19,12 +19,18 @@ SHOWN_SLOTS = 6
 
 
 class AlignmentConfig(MethodConfig):
-    width: PositiveInt = 256  # d
-    groups: PositiveInt = 4  # G; there are d / G slots
+    width: PositiveInt = 256
+    """The width of the embedding that the loss sees."""
+    groups: PositiveInt = 4
+    """The groups of channels that have alignment maps of their own. There are width / groups aligned embeddings."""
     scale: PositiveFloat = 1.0
+    """The temperature of the alignment maps."""
     global_weight: Share = 0.5
+    """The share of the loss that the global embedding has."""
     maps: Literal["learned", "uniform", "grid"] = "learned"
-    coupled: bool = True  # False takes the scores from a third projector
+    """Where the alignment maps come from. uniform and grid are the paper's ablations."""
+    coupled: bool = True
+    """Take the maps' scores from the global projector, and not from a third one."""
 
 
 def alignment_maps(scores: Tensor, scale: float) -> Tensor:
@@ -50,13 +56,17 @@ class AlignedHead(nn.Module):
         super().__init__()
         if channels % config.groups or config.width % config.groups:
             raise UserError(f"method.groups must divide both method.width and the backbone's {channels} channels.")
-        self.config, self.whole, self.aligned = config, projector(), projector()
+        self.config = config
+        self.whole = projector()
+        self.aligned = projector()
         self.scorer = projector() if config.maps == "learned" and not config.coupled else None
 
     def project(self, feature_map: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The global embedding, and the features and maps as (images, positions, …)."""
-        config, features = self.config, feature_map.flatten(2).transpose(1, 2)
-        pooled, (images, positions, _) = features.mean(1), features.shape
+        config = self.config
+        features = feature_map.flatten(2).transpose(1, 2)
+        pooled = features.mean(1)
+        images, positions, _ = features.shape
         if positions == 1:
             raise UserError("LEWEL needs a feature map larger than 1×1. Use larger views, or a -cifar ResNet.")
         if config.maps == "uniform":
@@ -80,7 +90,8 @@ class AlignedHead(nn.Module):
 class AlignedEncoder(nn.Module):
     def __init__(self, backbone: Backbone, head: AlignedHead) -> None:
         super().__init__()
-        self.backbone, self.head = backbone, head
+        self.backbone = backbone
+        self.head = head
 
     def forward(self, views: Tensor) -> Tensor:
         return self.head(self.backbone(views, spatial=True))
