@@ -28,7 +28,7 @@ from .hooks.saving import Checkpointing, FinalWeights
 from .hooks.scoring import Scoring
 from .launch import DTYPES, HostGroup, start_accelerator
 from .run_folder import RunFolder
-from .sizing import fit_to_memory, out_of_memory
+from .sizing import fit_batch_size, fit_to_memory, out_of_memory
 from .step import Stepper
 from .tasks import find_task
 from .throughput import Throughput
@@ -40,7 +40,6 @@ class Training:
     def __init__(self, config: Config, method_class: type[Method], network: nn.Module | None = None) -> None:
         if not config.data:
             raise UserError("--data is required.")
-        self.config = config
         self._trial_folder = tempfile.TemporaryDirectory() if config.dry_run else None
         out = self._trial_folder.name if self._trial_folder else config.out
         if out is None:
@@ -50,6 +49,8 @@ class Training:
         self.hosts = HostGroup()
         torch.manual_seed(config.seed)
         self.task = find_task(method_class.domain)(config, self.accelerator.device, DTYPES[self.precision], network)
+        self.config = config = config.model_copy(update={"batch_size": fit_batch_size(self.task, self.hosts)})
+        self.task.config = config
         self.order = Order(self.task.samples, config.batch_size, config.seed, rank(), ranks())
         self.method = self._build_method(method_class)
         self._network = network

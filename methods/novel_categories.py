@@ -54,7 +54,7 @@ class NovelCategories(Method):
         ramp: Share = 0.25
         """The share of the run over which the pseudo-label and consistency weights rise."""
         pseudo_from: Share = 0.0
-        """The further share of the run, after pair_from, for which pseudo-labels wait. Above 0 is the staged variant."""
+        """The share of the run after pair_from for which pseudo-labels wait. Above 0 is the staged variant."""
 
     known: Tensor
 

@@ -24,6 +24,7 @@ from viewmill.engine.step_memory import measure_step
 from viewmill.methods import Setup
 from viewmill.models.encoders.images import IMAGENET, ImageEncoder
 from viewmill.models.memory import AllocationTrace, measure_pass, scoring_batch_size
+from viewmill.pipelines.images.augment import VALUES_AT_ONCE
 from viewmill.pipelines.images.views import by_resolution
 
 on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="measures the host")
@@ -71,20 +72,43 @@ def test_the_estimate_is_within_a_quarter_of_the_measured_peak(tmp_path, recipe,
     assert estimate == pytest.approx(peak, rel=0.25)
 
 
-@pytest.mark.parametrize("recipe", [name for name in recipe_names() if name.endswith(("-cifar", "-imagenet"))])
+@pytest.mark.parametrize("recipe", [name for name in recipe_names() if "-cifar" in name or "-imagenet" in name])
 def test_every_recipe_has_a_plan_for_a_card_of_8_gb(monkeypatch, recipe):
-    """With its own batch size and a data set of its own size. The meta device stands in for the card."""
+    """On a data set of the recipe's own size. The passes are measured in float32, which doubles them."""
+    spare(monkeypatch, 32)  # on the host
     config, method_class = load_config(recipe)
-    samples = 1_281_167 if recipe.endswith("imagenet") else 50_000
+    room = int(memory.CARD_SHARE * (8e9 - 0.8e9))  # less CUDA's context and libraries
     resolutions = by_resolution(config.views.values())
-    card = torch.device("meta")
-    with torch.device("cpu" if config.front or "novel" in recipe else card):
-        encoder = ImageEncoder.untrained(config.backbone, IMAGENET).with_front(config.front).check_sizes([32])
-        views = tuple(each.count for each in resolutions)
-        setup = Setup(samples, config.batch_size, 100, views, None, torch.arange(samples) % 10, encoder)
-        method = method_class(config.method, encoder.backbone, setup).to(card)
-    shapes = [(each.count * config.batch_size, 3, each.size, each.size) for each in resolutions]
-    print(shapes)
+    per_sample = 7 * 3 * sum(each.count * each.size**2 for each in resolutions)  # two batches of views, three of crops
+    batch_size = sizing.fitting_batch_size(config.batch_size, per_sample, room)
+    config = config.model_copy(update={"batch_size": batch_size})
+    samples = 1_281_167 if "imagenet" in recipe else 50_000
+    encoder = ImageEncoder.untrained(config.backbone, IMAGENET).with_front(config.front).check_sizes([32])
+    views = tuple(each.count for each in resolutions)
+    setup = Setup(samples, batch_size, 100, views, None, torch.arange(samples) % 10, encoder)
+    with torch.device("cpu" if config.front else "meta"):
+        method = method_class(config.method, encoder.backbone, setup)
+    shapes = [(each.count * batch_size, 3, each.size, each.size) for each in resolutions]
+    step = measure_step(method, shapes, CPU, torch.float32)
+    weights = sum(each.nbytes for each in method.state_dict().values())
+    reserved = batch_size * per_sample + 10 * VALUES_AT_ONCE
+    plan = sizing.plan_memory(method, config, step, reserved, sizing.Memory(weights, room - weights, is_host=False))
+    assert step.heads > 0 and step.passes  # the method itself was traced
+    assert plan.estimate <= room and batch_size >= min(load_config(recipe)[0].batch_size, 512)
+    assert plan.sweeps_on_host == (recipe in ("sela-imagenet", "deepcluster-imagenet"))
+
+
+def test_only_a_recipes_own_batch_is_lowered(tmp_path, monkeypatch, capsys):
+    data = write_classes(tmp_path / "data", 7, 40)
+    monkeypatch.setattr(sizing, "BATCH_SHARE", 0.01)
+    spare(monkeypatch, 0.8)
+    settings = QUICK | {"steps": 1, "precision": "fp32"}
+    del settings["batch_size"]
+    runs = [
+        api.train("simclr-tiny", data, tmp_path / str(len(own)), **settings | own) for own in ({}, {"batch_size": 256})
+    ]
+    assert [json.loads((run / "run.json").read_text())["settings"]["batch_size"] for run in runs] == [64, 256]
+    assert capsys.readouterr().err.count("The recipe's batch of 256 does not fit") == 1
 
 
 def test_a_tight_memory_gives_chunks_which_a_resumed_run_keeps(folder, tmp_path, monkeypatch, capsys):

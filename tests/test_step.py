@@ -136,9 +136,9 @@ def launches_in_a_step(monkeypatch, recipe):
     )
     launches = Launches()
     monkeypatch.setattr(kernel, "run", lambda *_, **__: launches.counts.update(["triton"]))
-    stepper(batch, 0)
-    launches.counts.clear()
     with launches:
+        stepper(batch, 0)
+        launches.counts.clear()
         stepper(batch, 1)
     return launches.counts
 

@@ -34,7 +34,8 @@ def _reseed(centres: Tensor, sizes: Tensor, generator: torch.Generator | None) -
     nudges = NUDGE * (1 - 2 * (torch.arange(centres.shape[1], device=centres.device) % 2))
     for empty in (sizes == 0).nonzero()[:, 0].tolist():
         donor = int(torch.multinomial((sizes - 1).clamp_min(1e-9), 1, generator=generator))
-        centres[empty], centres[donor] = centres[donor] * (1 + nudges), centres[donor] * (1 - nudges)
+        centres[empty] = centres[donor] * (1 + nudges)
+        centres[donor] *= 1 - nudges
         sizes[empty] = sizes[donor] = sizes[donor] / 2
 
 
