@@ -22,9 +22,10 @@ from .step_memory import StepMemory, measure_step
 from .tasks.base import Task
 
 HOST = torch.device("cpu")
-BATCH_SHARE = 0.5  # of the spare memory, at most, for the batches' pixels
+SMALLEST_CHUNK = 2  # samples
+SMALLEST_GOOD_CHUNK = 8  # smaller ones are slow, and give batch norm poor statistics
 SMALLEST_LOWERED_BATCH = 64
-SMALLEST_CHUNK = 2  # samples of each view
+WITHOUT_GRADIENTS = 8  # a pass without gradients takes about this many times less memory
 
 
 class Memory(NamedTuple):
@@ -42,10 +43,19 @@ class Memory(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     chunks: int
+    samples: int  # of each batch, in this process
     estimate: int  # of the peak, in bytes
     allowed: int
     spare_for_scoring: int
     sweeps_on_host: bool
+
+    @property
+    def fits(self) -> bool:
+        return self.estimate <= self.allowed
+
+    @property
+    def fits_well(self) -> bool:
+        return self.fits and (self.chunks == 1 or self.samples >= SMALLEST_GOOD_CHUNK * self.chunks)
 
     def describe(self) -> str:
         parts = "the whole batch at once" if self.chunks == 1 else f"the batch in {self.chunks} chunks"
@@ -80,62 +90,49 @@ def plan_memory(
 ) -> Plan:
     """The fewest chunks that fit, beside the bytes `reserved` for the batches."""
     held = _state_bytes(method, config, memory.is_host) + reserved
-    choices = [config.chunks] if config.chunks else _chunk_choices(config.batch_size // ranks(), earlier_chunks)
+    samples = config.batch_size // ranks()
+    choices = [config.chunks] if config.chunks else _chunk_choices(samples, earlier_chunks)
     chunks = next((each for each in choices if held + step.peak(each) <= memory.spare), choices[-1])
 
-    sweep = method.sweep_bytes()
-    sweeps_on_host = not memory.is_host and sweep > 0 and held + step.peak(chunks) + sweep > memory.spare
-    if sweeps_on_host and sweep > spare_memory(HOST):
+    sweeping = method.sweep_bytes() + step.peak(WITHOUT_GRADIENTS * chunks) if method.sweep_bytes() else 0
+    sweeps_on_host = not memory.is_host and sweeping > 0 and held + sweeping > memory.spare
+    if sweeps_on_host and method.sweep_bytes() > spare_memory(HOST):
         raise UserError(
-            f"{type(method).__name__} needs {in_gib(sweep)} to cluster {method.setup.samples:,} images, which fits "
-            "neither the GPU nor the host. Use fewer images or clusters, or deepcluster-v2, which needs far less."
+            f"{type(method).__name__} needs {in_gib(method.sweep_bytes())} to cluster {method.setup.samples:,} images, "
+            "which fits neither the GPU nor the host. Use fewer images or clusters, or deepcluster-v2."
         )
-    needed = held + step.peak(chunks) + (0 if sweeps_on_host else sweep)
-    plan = Plan(chunks, memory.used + needed, memory.used + memory.spare, memory.spare - held, sweeps_on_host)
-    if needed > memory.spare and not config.chunks:
-        raise UserError(
-            f"This run needs about {in_gib(plan.estimate)} even in {chunks} chunks, and {in_gib(plan.allowed)} are at "
-            "hand. Lower --batch-size or --image-size, or use more processes. To try anyway, give --memory in GiB."
-        )
-    return plan
+    estimate = memory.used + held + max(step.peak(chunks), 0 if sweeps_on_host else sweeping)
+    return Plan(chunks, samples, estimate, memory.used + memory.spare, memory.spare - held, sweeps_on_host)
 
 
-def fitting_batch_size(batch_size: int, bytes_per_sample: int, spare: int) -> int:
-    """Chunks do not shrink the batch's own pixels, so a recipe's batch is halved until those leave room for a step."""
-    while batch_size // ranks() * bytes_per_sample > BATCH_SHARE * spare:
-        if batch_size % (2 * ranks()) or batch_size // 2 < SMALLEST_LOWERED_BATCH:
-            break
-        batch_size //= 2
-    return batch_size
-
-
-def fit_batch_size(task: Task, hosts: HostGroup) -> int:
-    """A batch size that the user chose, or that a stopped run began with, is never changed."""
-    config = task.config
-    if "batch_size" in config.request.keys or earlier_run(config.out):
-        return config.batch_size
-    spare = Memory.of(task.device, config.memory).spare
-    batch_size = min(hosts.all_gather(fitting_batch_size(config.batch_size, task.bytes_per_sample(), spare)))
-    if batch_size < config.batch_size and rank() == 0:
-        say(f"The recipe's batch of {config.batch_size:,} does not fit in memory, so this run takes {batch_size:,}.")
-    return batch_size
-
-
-def fit_to_memory(task: Task, order: Order, method: Method, hosts: HostGroup, earlier_chunks: int | None) -> int:
-    """Plan the run with the other ranks, say what was chosen, and return the chunks. The loader must be open."""
+def plan_run(task: Task, order: Order, method: Method, hosts: HostGroup, earlier_chunks: int | None) -> Plan | None:
+    """The plan of the rank that has least room, for data whose batches are all alike. The loader must be open."""
     batch = task.batch_memory(order)
     if batch is None:
-        return task.config.chunks or 1
+        return None
     place_method(method, task.config, task.device)
     step = measure_step(method, batch.shapes, task.device, task.dtype)
     memory = Memory.of(task.device, task.config.memory)  # after the trial, which has loaded the device's libraries
     own = plan_memory(method, task.config, step, batch.reserved, memory, earlier_chunks)
-    plan = max(hosts.all_gather(own), key=lambda each: (each.chunks, each.sweeps_on_host))
-    method.sweep_device = HOST if own.sweeps_on_host else None
-    scoring_batch = task.size_scoring(own.spare_for_scoring)
-    if rank() == 0:
-        say(f"{plan.describe()}. Scoring takes {scoring_batch:,} images at a time.")
-    return plan.chunks
+    return max(hosts.all_gather(own), key=lambda plan: (not plan.fits, plan.chunks, plan.sweeps_on_host))
+
+
+def should_halve_batch(plan: Plan, config: Config) -> bool:
+    """Chunks shrink neither the views nor the heads. A recipe's own batch gives way then, but never the user's."""
+    is_chosen = "batch_size" in config.request.keys or config.chunks is not None
+    can_halve = plan.samples % 2 == 0 and config.batch_size >= 2 * SMALLEST_LOWERED_BATCH
+    return can_halve and not is_chosen and not plan.fits_well
+
+
+def follow_plan(plan: Plan, task: Task, method: Method) -> str:
+    """Returns a line that says what was chosen."""
+    if not plan.fits and task.config.chunks is None:
+        raise UserError(
+            f"This run needs about {in_gib(plan.estimate)} even in {plan.chunks} chunks, and {in_gib(plan.allowed)} "
+            "are at hand. Lower --batch-size or --image-size, or use more processes. To try anyway, give --memory GIB."
+        )
+    method.sweep_device = HOST if plan.sweeps_on_host else None
+    return f"{plan.describe()}. Scoring takes {task.size_scoring(plan.spare_for_scoring):,} images at a time."
 
 
 def out_of_memory(chunks: int, samples: int) -> UserError:

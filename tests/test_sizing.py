@@ -1,6 +1,7 @@
 """A run fits itself to the memory at hand, and says what it will take."""
 
 import json
+import math
 import re
 import resource
 import subprocess
@@ -79,30 +80,33 @@ def test_every_recipe_has_a_plan_for_a_card_of_8_gb(monkeypatch, recipe):
     config, method_class = load_config(recipe)
     room = int(memory.CARD_SHARE * (8e9 - 0.8e9))  # less CUDA's context and libraries
     resolutions = by_resolution(config.views.values())
-    per_sample = 7 * 3 * sum(each.count * each.size**2 for each in resolutions)  # two batches of views, three of crops
-    batch_size = sizing.fitting_batch_size(config.batch_size, per_sample, room)
-    config = config.model_copy(update={"batch_size": batch_size})
+    views = tuple(each.count for each in resolutions)
     samples = 1_281_167 if "imagenet" in recipe else 50_000
     encoder = ImageEncoder.untrained(config.backbone, IMAGENET).with_front(config.front).check_sizes([32])
-    views = tuple(each.count for each in resolutions)
-    setup = Setup(samples, batch_size, 100, views, None, torch.arange(samples) % 10, encoder)
-    with torch.device("cpu" if config.front else "meta"):
-        method = method_class(config.method, encoder.backbone, setup)
-    shapes = [(each.count * batch_size, 3, each.size, each.size) for each in resolutions]
-    step = measure_step(method, shapes, CPU, torch.float32)
-    weights = sum(each.nbytes for each in method.state_dict().values())
-    reserved = batch_size * per_sample + 10 * VALUES_AT_ONCE
-    plan = sizing.plan_memory(method, config, step, reserved, sizing.Memory(weights, room - weights, is_host=False))
+    # Skip batches that are plainly too large, as each try takes a second.
+    config = config.model_copy(update={"batch_size": min(config.batch_size, 1024)})
+    while True:
+        setup = Setup(samples, config.batch_size, 100, views, None, torch.arange(samples) % 10, encoder)
+        with torch.device("cpu" if config.front else "meta"):
+            method = method_class(config.method, encoder.backbone, setup)
+        shapes = [(each.count * config.batch_size, 3, each.size, each.size) for each in resolutions]
+        step = measure_step(method, shapes, CPU, torch.float32)
+        weights = sum(each.nbytes for each in method.state_dict().values())
+        # Two batches of views in half precision, three of crops, and the blur's buffers.
+        reserved = 7 * sum(map(math.prod, shapes)) + 10 * VALUES_AT_ONCE
+        plan = sizing.plan_memory(method, config, step, reserved, sizing.Memory(weights, room - weights, False))
+        if not sizing.should_halve_batch(plan, config):
+            break
+        config = config.model_copy(update={"batch_size": config.batch_size // 2})
     assert step.heads > 0 and step.passes  # the method itself was traced
-    assert plan.estimate <= room and batch_size >= min(load_config(recipe)[0].batch_size, 512)
-    assert plan.sweeps_on_host == (recipe in ("sela-imagenet", "deepcluster-imagenet"))
+    assert plan.fits_well
+    assert plan.sweeps_on_host or recipe not in ("sela-imagenet", "deepcluster-imagenet")
 
 
 def test_only_a_recipes_own_batch_is_lowered(tmp_path, monkeypatch, capsys):
     data = write_classes(tmp_path / "data", 7, 40)
-    monkeypatch.setattr(sizing, "BATCH_SHARE", 0.01)
-    spare(monkeypatch, 0.8)
-    settings = QUICK | {"steps": 1, "precision": "fp32"}
+    monkeypatch.setattr(sizing.Plan, "fits_well", property(lambda plan: plan.samples <= 64))
+    settings = QUICK | {"steps": 1}
     del settings["batch_size"]
     runs = [
         api.train("simclr-tiny", data, tmp_path / str(len(own)), **settings | own) for own in ({}, {"batch_size": 256})

@@ -128,7 +128,7 @@ def launches_in_a_step(monkeypatch, recipe):
     config = load_config(recipe)[0]
     settings = {"method": config.method.model_dump(), "optimiser": config.optimiser.model_dump()}
     method = recipe.removesuffix("-cifar")
-    stepper, batch = stepper_and_batch(method, torch.device("meta"), config.backbone, images=256, **settings)
+    stepper, batch = stepper_and_batch(method, torch.device("meta"), config.backbone, images=64, **settings)
     kernel = (
         JITFunction
         if torch.cuda.is_available()

@@ -74,10 +74,6 @@ class Task(ABC):
     @abstractmethod
     def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Batch[Any]]: ...
 
-    def bytes_per_sample(self) -> int:
-        """Roughly what the batches in flight take for each of their samples, where that is much."""
-        return 0
-
     def batch_memory(self, order: Order) -> BatchMemory | None:
         """None where no two batches have the same size. Such a run takes the chunks that it is given."""
         return None

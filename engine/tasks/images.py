@@ -99,12 +99,6 @@ class ImageTask(Task):
             self.feed.set_scale(scale)
             yield from self.feed.batches(order, stage)
 
-    def bytes_per_sample(self) -> int:
-        pixel_format = self.encoder.preprocessing.format
-        values = pixel_format.channels * sum(view.count * view.size**2 for view in self.config.views.values())
-        crops_in_flight = self.config.loading.prefetch + 1
-        return values * (2 * self.dtype.itemsize + crops_in_flight * pixel_format.dtype.itemsize)
-
     def batch_memory(self, order: Order) -> BatchMemory:
         images = len(order.places)
         channels = self.encoder.preprocessing.format.channels
