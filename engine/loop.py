@@ -1,9 +1,11 @@
 """The training loop, for every method and every kind of data. All but the stepping is done by hooks."""
 
+import copy
 import tempfile
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import nn
@@ -12,6 +14,7 @@ from ..common.collectives import rank, ranks
 from ..common.errors import UserError
 from ..common.memory import is_out_of_memory
 from ..methods import Method, Setup
+from ..models.backbone import Backbone
 from ..models.encoders.base import WEIGHTS_FILE, described_by
 from ..pipelines.order import Order
 from .admission import admit
@@ -28,7 +31,7 @@ from .hooks.saving import Checkpointing, FinalWeights
 from .hooks.scoring import Scoring
 from .launch import DTYPES, HostGroup, start_accelerator
 from .run_folder import RunFolder
-from .sizing import fit_batch_size, fit_to_memory, out_of_memory
+from .sizing import follow_plan, out_of_memory, plan_run, should_halve_batch
 from .step import Stepper
 from .tasks import find_task
 from .throughput import Throughput
@@ -48,28 +51,47 @@ class Training:
         self.accelerator, self.precision = start_accelerator(config)
         self.hosts = HostGroup()
         torch.manual_seed(config.seed)
+        network = copy.deepcopy(network) if config.dry_run else network
         self.task = find_task(method_class.domain)(config, self.accelerator.device, DTYPES[self.precision], network)
-        self.config = config = config.model_copy(update={"batch_size": fit_batch_size(self.task, self.hosts)})
-        self.task.config = config
-        self.order = Order(self.task.samples, config.batch_size, config.seed, rank(), ranks())
-        self.method = self._build_method(method_class)
+        self._backbone = self.task.backbone
+        self._method_class = method_class
         self._network = network
         self._hooks: list[Hook] = []
-        self._chunks = config.chunks or 1
+        self.config, self.order, self.method = self._assemble(config)
 
-    def _build_method(self, method_class: type[Method]) -> Method:
-        config = self.config
+    def _assemble(self, config: Config) -> tuple[Config, Order, Method]:
+        """Build the method for this batch size, and point the task at the network that it exports."""
         task = self.task
-        if 2 * (config.chunks or 1) > len(self.order.places):
+        task.config = config
+        order = Order(task.samples, config.batch_size, config.seed, rank(), ranks())
+        if 2 * (config.chunks or 1) > len(order.places):
             raise UserError(
-                f"Each process has {len(self.order.places)} samples a step, too few for {config.chunks or 1} chunk(s)."
+                f"Each process has {len(order.places)} samples a step, too few for {config.chunks or 1} chunk(s)."
             )
-        steps = config.total_steps(self.order.steps_per_epoch)
-        sweep = partial(task.sweep, self.order)
+        steps = config.total_steps(order.steps_per_epoch)
+        sweep = partial(task.sweep, order)
         setup = Setup(task.samples, config.batch_size, steps, task.views, sweep, task.labels, task.encoder)
-        method = method_class(config.method, task.backbone, setup)
-        task.encoder.backbone = method.get_submodule(method.exported)  # type: ignore[assignment]
-        return method
+        method = self._method_class(config.method, self._backbone, setup)
+        task.encoder.backbone = cast(Backbone, method.get_submodule(method.exported))
+        return config, order, method
+
+    def _fit_to_memory(self, is_resumed: bool) -> str:
+        """Settle the batch size and the chunks, and describe them."""
+        asked = self.config.batch_size
+        earlier_chunks = self.hosts.all_gather(self.folder.record.get("chunks") if is_resumed else None)[0]
+        plan = plan_run(self.task, self.order, self.method, self.hosts, earlier_chunks)
+        while plan and not is_resumed and should_halve_batch(plan, self.config):
+            halved = self.config.model_copy(update={"batch_size": self.config.batch_size // 2})
+            self.config, self.order, self.method = self._assemble(halved)
+            plan = plan_run(self.task, self.order, self.method, self.hosts, None)
+        if plan is None:
+            return ""
+        description = follow_plan(plan, self.task, self.method)
+        self.config = self.config.model_copy(update={"chunks": plan.chunks})
+        if self.config.batch_size < asked:
+            self.folder.record.get("settings", {})["batch_size"] = self.config.batch_size
+            return f"The recipe's batch of {asked:,} does not fit in memory, so it was lowered.\n{description}"
+        return description
 
     def build_hooks(self, run: Run) -> list[Hook]:
         """In the order in which they are called."""
@@ -94,7 +116,7 @@ class Training:
                 self._run()
         except Exception as error:
             if is_out_of_memory(error):
-                raise out_of_memory(self._chunks, len(self.order.places)) from error
+                raise out_of_memory(self.config.chunks or 1, len(self.order.places)) from error
             raise
 
     def _run(self) -> None:
@@ -144,14 +166,12 @@ class Training:
                 f"The machines see different checkpoints in {self.folder.path}. Put it on a shared file system."
             )
         loader = self.task.open_loader(self.folder.scratch)
-        earlier_chunks = self.hosts.all_gather(self.folder.record.get("chunks") if checkpoint else None)[0]
-        self._chunks = fit_to_memory(self.task, self.order, self.method, self.hosts, earlier_chunks)
-        sized = self.config.model_copy(update={"chunks": self._chunks})
+        sizing = self._fit_to_memory(is_resumed=checkpoint is not None)
         run = Run(
             config=self.config,
             task=self.task,
             order=self.order,
-            stepper=Stepper(self.method, sized, self.accelerator.device, self.accelerator),
+            stepper=Stepper(self.method, self.config, self.accelerator.device, self.accelerator),
             accelerator=self.accelerator,
             hosts=self.hosts,
             folder=self.folder,
@@ -163,6 +183,7 @@ class Training:
         if checkpoint:
             self._restore(run, checkpoint)
         self._announce(run, loader)
+        run.say(sizing)
         return run
 
     def _state(self, run: Run) -> Checkpoint:
@@ -188,7 +209,7 @@ class Training:
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
         if run.is_main:
             launch = {"loader": loader, "device": hardware, "ranks": ranks(), "precision": self.precision}
-            self.folder.begin(run.step, {"steps": self.method.setup.steps, "chunks": self._chunks, **launch})
+            self.folder.begin(run.step, {"steps": self.method.setup.steps, "chunks": self.config.chunks, **launch})
         run.say(f"{self.task.describe()}\nLoader: {loader}")
         run.say(
             f"{type(self.method).__name__} on {ranks()} × {hardware}, "

@@ -7,16 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..common.collectives import rank, ranks
+from ..common.collectives import ranks
 from ..common.errors import UserError
 from ..common.memory import GIB, in_gib, spare_memory, used_memory
-from ..common.progress import say
 from ..methods import Method
 from ..pipelines.order import Order
 from .config import Config
 from .launch import HostGroup
 from .optimisers import copies_of_weights
-from .run_record import earlier_run
 from .step import place_method
 from .step_memory import StepMemory, measure_step
 from .tasks.base import Task

@@ -109,7 +109,7 @@ def test_only_a_recipes_own_batch_is_lowered(tmp_path, monkeypatch, capsys):
     settings = QUICK | {"steps": 1}
     del settings["batch_size"]
     runs = [
-        api.train("simclr-tiny", data, tmp_path / str(len(own)), **settings | own) for own in ({}, {"batch_size": 256})
+        api.train("moco-v2-tiny", data, tmp_path / str(len(own)), **settings | own) for own in ({}, {"batch_size": 256})
     ]
     assert [json.loads((run / "run.json").read_text())["settings"]["batch_size"] for run in runs] == [64, 256]
     assert capsys.readouterr().err.count("The recipe's batch of 256 does not fit") == 1
