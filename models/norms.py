@@ -71,6 +71,27 @@ class _ReplacedBatchNorm(_BatchNorm):
         torch._foreach_lerp_([self.running_mean, self.running_var], [mean, unbiased_variance], weight)
 
 
+def _side_by_side(values: Tensor, groups: int) -> Tensor:
+    """A view of (samples, channels, …) as (samples of a group, …, groups, channels)."""
+    return values.unflatten(0, (groups, -1)).movedim((0, 2), (-2, -1))
+
+
+class _FromRows(torch.autograd.Function):
+    """Back to the layout of `like`, in a new tensor. On a view, an in-place ReLU would cost several more copies."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, like: Tensor, groups: int) -> Tensor:
+        ctx.groups = groups
+        output = torch.empty_like(like)
+        target = _side_by_side(output, groups)
+        target.copy_(rows.view(target.shape))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return _side_by_side(upstream, ctx.groups).reshape(-1, ctx.groups * upstream.shape[1]), None, None
+
+
 class GroupedBatchNorm(_ReplacedBatchNorm):
     """Normalises runs of neighbouring samples on their own, as `groups` devices that share `batch_size` would."""
 
@@ -94,15 +115,14 @@ class GroupedBatchNorm(_ReplacedBatchNorm):
 
     def _normalise_groups(self, values: Tensor, groups: int, tracked: bool) -> Tensor:
         """One call of torch's kernel, in which each group has channels of its own."""
-        last = values.movedim(1, -1)
-        side_by_side = last.reshape(groups, -1, self.num_features).transpose(0, 1).flatten(1)
+        rows = _side_by_side(values, groups).reshape(-1, groups * self.num_features)
         weight, bias = (None if each is None else each.repeat(groups) for each in (self.weight, self.bias))
         statistics = self.running_mean.new_zeros(2, groups, self.num_features) if tracked else None
         means, variances = (None, None) if statistics is None else statistics.flatten(1).unbind()
-        normalised = F.batch_norm(side_by_side, means, variances, weight, bias, True, 1.0, self.eps)
+        normalised = F.batch_norm(rows, means, variances, weight, bias, True, 1.0, self.eps)
         if statistics is not None:
             self.track(*statistics.mean(1))
-        return normalised.unflatten(1, (groups, -1)).transpose(0, 1).contiguous().view(last.shape).movedim(-1, 1)
+        return _FromRows.apply(normalised, values.detach(), groups)
 
 
 def _across_samples(values: Tensor) -> list[int]:

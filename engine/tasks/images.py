@@ -153,7 +153,7 @@ class ImageTask(Task):
         return {f"cluster_{name}": value for name, value in self._cluster_scores(clusters, final=True).items()}
 
     def evaluate(self, samples: int, board: "SummaryWriter | None") -> dict[str, float]:
-        return self._scorer.evaluate(self.encoder, self.device, samples, board)
+        return self._scorer.evaluate(self.encoder, self.device, samples, board, self.scoring_batch)
 
     def show(self, batch: Batch, board: "SummaryWriter") -> None:
         columns = [displayable(view[:8], self.encoder.preprocessing) for view in batch.views]
