@@ -194,8 +194,9 @@ def _detectron2(encoder: ImageEncoder, weights: Path, example: Tensor) -> None:
         raise UserError(
             f"Detectron2 takes a plain ResNet with the 7×7 stem and no front, and this is {encoder.architecture.name}."
         )
-    for key in encoder.architecture.options.keys() - TRAINING_OPTIONS:
-        raise UserError(f"Detectron2 takes a plain ResNet, and this one was built with the backbone option {key}.")
+    changed = ", ".join(sorted(encoder.architecture.options.keys() - TRAINING_OPTIONS))
+    if changed:
+        raise UserError(f"Detectron2 takes a plain ResNet, and this one was built with the options {changed}.")
     model = {detectron2_name(name): value for name, value in _state(encoder).items() if "num_batches" not in name}
     torch.save({"model": model, "__author__": "viewmill", "matching_heuristics": True}, weights)
     card = preprocessing_card(encoder)

@@ -55,7 +55,8 @@ def build_network(library: str, name: str, channels: int, options: dict[str, Any
 
 def to_lab(rgb: Tensor) -> Tensor:
     """sRGB in [0, 1], channels in dimension 1, as CIE Lab under D65."""
-    red, green, blue = torch.where(rgb > 0.04045, ((rgb.clamp_min(0) + 0.055) / 1.055) ** 2.4, rgb / 12.92).unbind(1)
+    linear = torch.where(rgb > 0.04045, ((rgb.clamp_min(0) + 0.055) / 1.055) ** 2.4, rgb / 12.92)
+    red, green, blue = linear.unbind(1)
     x = (0.412453 * red + 0.357580 * green + 0.180423 * blue) / 0.95047
     y = 0.212671 * red + 0.715160 * green + 0.072169 * blue
     z = (0.019334 * red + 0.119193 * green + 0.950227 * blue) / 1.08883

@@ -17,6 +17,9 @@ class TokenEdits:
     """
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self.keep: Tensor | None = None
         self.mask: Tensor | None = None
         self.mask_token: Tensor | None = None
@@ -111,6 +114,6 @@ class VisionTransformer(Backbone[Tensor]):
         try:
             pooled, states = self._encode(inputs)
         finally:
-            edits.keep = edits.mask = edits.mask_token = None
+            edits.clear()
         count = patches if keep is None else keep.shape[1]
         return Features(pooled, states[:, states.shape[1] - count :], (rows, columns))

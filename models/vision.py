@@ -91,8 +91,9 @@ def choose_architecture(name: str, channels: int, size: int, options: Mapping[st
 
 
 def refuse_reserved(options: Mapping[str, Any]) -> None:
-    for key in filter(RESERVED.fullmatch, options):
-        raise UserError(f"backbone_options cannot set {key}. viewmill sets it from --data and --weights.")
+    for key in options:
+        if RESERVED.fullmatch(key):
+            raise UserError(f"backbone_options cannot set {key}. viewmill sets it from --data and --weights.")
 
 
 def build(architecture: Architecture) -> Backbone[Tensor]:

@@ -151,7 +151,7 @@ def _from_timm(config: dict[str, Any], weights: Path, wanted: Preprocessing | No
         raise ValueError("timm can only start from RGB weights. Give the run itself.")
     size = card["input_size"][-1]
     statistics = Statistics(tuple(card["mean"]), tuple(card["std"]))
-    preprocessing = Preprocessing(RGB, statistics, size, card.get("crop_pct", 0.875))
+    preprocessing = Preprocessing(RGB, statistics, size, min(card.get("crop_pct", 0.875), 1))
     if wanted and wanted.format not in (RGB, PixelFormat(1, 8)):
         preprocessing = wanted
     read_tensors(weights, prefix=None)  # refuses a damaged file by name
@@ -160,6 +160,8 @@ def _from_timm(config: dict[str, Any], weights: Path, wanted: Preprocessing | No
     vision.refuse_reserved(options)
     stored = {key: value for key, value in config.get("model_args", {}).items() if not vision.RESERVED.fullmatch(key)}
     card = {**card, "file": str(weights), "custom_load": False}
+    if "num_classes" in config:  # the card's may be that of the model before its fine-tuning
+        card["num_classes"] = config["num_classes"]
     net, taken = timm_vision.create(name, channels, size, {**stored, **options}, pretrained=True, pretrained_cfg=card)
     timm_vision.check_options(net, name, options)
     return ImageEncoder(timm_vision.wrap(net, taken), Architecture(vision.TIMM + name, channels, taken), preprocessing)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...common.errors import UserError
-from ...common.progress import Progress
+from ...common.progress import Progress, say
 from ...pipelines.text.files import TextFile
 from ...pipelines.text.vocabulary import Vocabulary
 from .. import hugging_face
@@ -53,10 +53,9 @@ class TextEncoder(TableEncoder):
 
     def checked(self) -> "TextEncoder":
         """Run one sentence, to find the parameters that it does not reach."""
+        rows = self.vocabulary.encode(["a"], 1).padded(torch.tensor([0]))
         with evaluating(self.backbone), without_saved_tensors():
-            pooled = self.backbone(
-                self.vocabulary.sentences(self.vocabulary.encode(["a"], 1).padded(torch.tensor([0])))
-            )
+            pooled = self.backbone(self.vocabulary.sentences(rows))
         self.backbone.has_unused_parameters = has_unused_parameters(self.backbone, [pooled])
         return self
 
@@ -78,11 +77,10 @@ class TextEncoder(TableEncoder):
         tokens, width = self.token_table.shape
         layers: list[nn.Module] = [nn.Linear(self.backbone.token_width, width), nn.GELU(), nn.LayerNorm(width)]
         bias = torch.zeros(tokens)
-        if (
-            self.repository
-            and type(self.backbone.net.model.config) in hugging_face.library().MODEL_FOR_MASKED_LM_MAPPING
-        ):
-            whole = hugging_face.library().AutoModelForMaskedLM.from_pretrained(self.repository, use_safetensors=True)
+        transformers = hugging_face.library()
+        has_head = type(self.backbone.net.model.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        if self.repository and has_head:
+            whole = transformers.AutoModelForMaskedLM.from_pretrained(self.repository, use_safetensors=True)
             output = whole.get_output_embeddings()
             inside = set(whole.base_model.modules())
             own = [layer for layer in whole.modules() if layer not in inside and layer is not output]
@@ -110,7 +108,9 @@ class TextEncoder(TableEncoder):
         return features if len(numbers) == len(sentences) else features[[numbers[each] for each in sentences]]
 
     def embed(self, data: Path, device: torch.device) -> tuple[Tensor, list[str]]:
-        sentences = TextFile(data).sentences()
+        file = TextFile(data)
+        say(file.table.account.describe("rows"))
+        sentences = file.sentences()
         return self.encode(sentences, device), [sentence[:LONGEST_NAME] for sentence in sentences]
 
     def write_for_sentence_transformers(self, folder: Path) -> None:
