@@ -54,7 +54,8 @@ def parser(description: str | None, cases: Iterable[str], data: str | None = Non
 
 
 def shared(name: str) -> Path:
-    if not (path := Path(os.environ.get("VIEWMILL_DATA", "/nowhere"), name)).exists():
+    path = Path(os.environ.get("VIEWMILL_DATA", "/nowhere"), name)
+    if not path.exists():
         sys.exit(f"Set VIEWMILL_DATA to a folder that holds {name}.")
     return path
 

@@ -1,5 +1,6 @@
 """InfoNCE as attention: logits are made a tile at a time, with a running maximum."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -66,8 +67,10 @@ def _product(left, right):
     TF32 keeps three, which dividing by the temperature would magnify.
     """
     if left.dtype == tl.float32:
-        left_high, right_high = _half(left), _half(right)
-        left_low, right_low = _half(left - left_high), _half(right - right_high)
+        left_high = _half(left)
+        right_high = _half(right)
+        left_low = _half(left - left_high)
+        right_low = _half(right - right_high)
         product = tl.dot(left_high, right_high, tl.dot(left_high, right_low, tl.dot(left_low, right_high)))
     else:
         product = tl.dot(left, right, input_precision="ieee", out_dtype=left.dtype)
@@ -93,11 +96,13 @@ def attend_kernel(
     STEP: tl.constexpr,
 ):
     """One block of queries, scaled to LENGTH if that is given, against one share of the keys."""
-    rows, part = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    part = tl.program_id(1)
     query = _load_rows(queries, rows, count, width, WIDTH)
     if LENGTH is not None:
         query *= tl.full((), LENGTH, query.dtype) / _lengths(query)
-    peak, total = tl.full((ROWS,), LOWEST, query.dtype), tl.zeros((ROWS,), query.dtype)
+    peak = tl.full((ROWS,), LOWEST, query.dtype)
+    total = tl.zeros((ROWS,), query.dtype)
     weighted = tl.zeros((ROWS, WIDTH), query.dtype)
     for start in range(0, share, STEP):
         columns = part * share + start + tl.arange(0, STEP)
@@ -110,7 +115,8 @@ def attend_kernel(
             )
         logits = tl.where(counted, _product(query, tl.trans(key)), -float("inf"))
         new_peak = tl.maximum(peak, tl.max(logits, 1))
-        shrink, weights = tl.exp(peak - new_peak), tl.exp(logits - new_peak[:, None])
+        shrink = tl.exp(peak - new_peak)
+        weights = tl.exp(logits - new_peak[:, None])
         total = total * shrink + tl.sum(weights, 1)
         weighted = weighted * shrink[:, None] + _product(weights, key)
         peak = new_peak
@@ -135,10 +141,14 @@ def queue_loss_kernel(
     PARTS: tl.constexpr,
 ):
     """Joins one query's shares of the queue with its own key, and goes back through its normalisation."""
-    row, part = tl.program_id(0) + tl.arange(0, 1), tl.arange(0, PARTS)
-    query, key = _load_rows(queries, row, count, width, WIDTH), _load_rows(keys, row, count, width, WIDTH)
-    sharpness, length = tl.full((), SHARPNESS, query.dtype), _lengths(query)
-    query, key = query / length, key / _lengths(key)
+    row = tl.program_id(0) + tl.arange(0, 1)
+    part = tl.arange(0, PARTS)
+    query = _load_rows(queries, row, count, width, WIDTH)
+    key = _load_rows(keys, row, count, width, WIDTH)
+    sharpness = tl.full((), SHARPNESS, query.dtype)
+    length = _lengths(query)
+    query = query / length
+    key = key / _lengths(key)
     positive = sharpness * tl.sum(query * key)
     logs = tl.load(log_sums + part * count + tl.program_id(0), part < parts, other=LOWEST)
     peak = tl.maximum(tl.max(logs), positive)
@@ -184,11 +194,15 @@ def _fits(keys: Tensor) -> bool:
 def _attend_in_parts(
     queries: Tensor, keys: Tensor, own: int | None, length: float | None, ids: tiled.Ids = None
 ) -> tuple[Tensor, Tensor]:
-    (count, width), key_count, tile = queries.shape, len(keys), tile_for(queries)
-    blocks = -(-count // tile.rows)
-    share = tile.step * -(-key_count // (tile.step * -(-PROGRAMS_WANTED // blocks)))
-    parts = -(-key_count // share)
-    log_sums, means = queries.new_empty(parts, count), queries.new_empty(parts, count, width)
+    count, width = queries.shape
+    key_count = len(keys)
+    tile = tile_for(queries)
+    blocks = math.ceil(count / tile.rows)
+    parts_wanted = math.ceil(PROGRAMS_WANTED / blocks)
+    share = tile.step * math.ceil(key_count / (tile.step * parts_wanted))  # keys in a part: a whole number of steps
+    parts = math.ceil(key_count / share)
+    log_sums = queries.new_empty(parts, count)
+    means = queries.new_empty(parts, count, width)
     own = -count if own is None else own  # a diagonal that misses the matrix
     arguments = (
         queries,
@@ -225,7 +239,8 @@ def queue_loss(
         return tiled.queue_loss(queries, keys, negatives, temperature, ids)
     log_sums, means = _attend_in_parts(queries, negatives, None, 1 / temperature, ids)
     parts, count, width = means.shape
-    losses, gradient = queries.new_empty(count), torch.empty_like(queries)
+    losses = queries.new_empty(count)
+    gradient = torch.empty_like(queries)
     sizes = count, parts, width, 1 / temperature, 1 << (width - 1).bit_length(), 1 << (parts - 1).bit_length()
     queue_loss_kernel[(count,)](queries, keys, log_sums, means, losses, gradient, *sizes)
     return losses.mean(), gradient
@@ -234,8 +249,10 @@ def queue_loss(
 def key_gradient(queries: Tensor, keys: Tensor, own: int | None, log_sums: Tensor, upstream: Tensor) -> Tensor:
     if not _fits(keys):
         return tiled.key_gradient(queries, keys, own, log_sums, upstream)
-    (count, width), tile = queries.shape, tile_for(queries)
-    out, own = torch.empty_like(keys), -count if own is None else own
+    count, width = queries.shape
+    tile = tile_for(queries)
+    out = torch.empty_like(keys)
+    own = -count if own is None else own
     arguments = queries, keys, log_sums, upstream, out, count, len(keys), width, own, *tile[:3]
     key_gradient_kernel[(triton.cdiv(len(keys), tile.rows),)](*arguments, num_warps=tile.warps, num_stages=tile.stages)
     return out

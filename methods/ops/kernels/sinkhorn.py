@@ -4,6 +4,8 @@ The plan is softmax(score / ε − offset) along each row. The first offsets mak
 adds the logarithm of the plan's column sums to them. No such sum can fall below 1 / columns, so none vanishes.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -14,8 +16,10 @@ from .. import tiled
 
 LOWEST = tl.constexpr(tiled.LOWEST)
 WIDEST_ROW = 16384  # a program holds a whole row in registers
-COLUMN_TILE, COLUMN_WARPS = (256, 16), 8
-ROW_PROGRAMS, VALUES_PER_WARP = 512, 512
+COLUMN_TILE = (256, 16)
+COLUMN_WARPS = 8
+ROW_PROGRAMS = 512
+VALUES_PER_WARP = 512
 
 
 @triton.jit
@@ -32,7 +36,8 @@ def first_offsets_kernel(
     """Writes the offsets to the first row of `state`, and clears the rows in which later passes add up their sums."""
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     sharpness = tl.full((), SHARPNESS, scores.dtype.element_ty)
-    peaks, totals = tl.full((ROWS, COLUMNS), LOWEST, sharpness.dtype), tl.zeros((ROWS, COLUMNS), sharpness.dtype)
+    peaks = tl.full((ROWS, COLUMNS), LOWEST, sharpness.dtype)
+    totals = tl.zeros((ROWS, COLUMNS), sharpness.dtype)
     for start in range(0, count, ROWS):
         rows = (start + tl.arange(0, ROWS))[:, None]
         wanted = (rows < count) & (columns < WIDTH)[None, :]
@@ -51,8 +56,10 @@ def first_offsets_kernel(
 def plan_kernel(scores, state, out, count, done, SHARPNESS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """The plan after `done` iterations. It goes to `out`, or else its column sums go to `state`."""
     columns = tl.arange(0, BLOCK)
-    wanted, sharpness = columns < WIDTH, tl.full((), SHARPNESS, scores.dtype.element_ty)
-    offsets, sums = tl.load(state + columns, wanted, other=0.0), tl.zeros((BLOCK,), sharpness.dtype)
+    wanted = columns < WIDTH
+    sharpness = tl.full((), SHARPNESS, scores.dtype.element_ty)
+    offsets = tl.load(state + columns, wanted, other=0.0)
+    sums = tl.zeros((BLOCK,), sharpness.dtype)
     for earlier in range(1, done):
         offsets += tl.log(tl.load(state + earlier * WIDTH + columns, wanted, other=1.0))
     for row in range(tl.program_id(0), count, tl.num_programs(0)):
@@ -69,9 +76,11 @@ def plan_kernel(scores, state, out, count, done, SHARPNESS: tl.constexpr, WIDTH:
 
 
 def codes(scores: Tensor, epsilon: float, iterations: int, rows: int) -> Tensor:
-    (count, width), shared = scores.shape, ranks() > 1
-    state, block = scores.new_empty(iterations, width), 1 << (width - 1).bit_length()
-    first_offsets_kernel[(-(-width // COLUMN_TILE[1]),)](
+    count, width = scores.shape
+    shared = ranks() > 1
+    state = scores.new_empty(iterations, width)
+    block = 1 << (width - 1).bit_length()  # the next power of 2
+    first_offsets_kernel[(math.ceil(width / COLUMN_TILE[1]),)](
         scores, state, count, iterations, 1 / epsilon, width, *COLUMN_TILE, num_warps=COLUMN_WARPS
     )
     if shared:
@@ -87,5 +96,6 @@ def codes(scores: Tensor, epsilon: float, iterations: int, rows: int) -> Tensor:
         plan(None, count, done)
         if shared:
             all_sum_(state[done])
-    plan(out := scores.new_empty(rows, width), rows, iterations)
+    out = scores.new_empty(rows, width)
+    plan(out, rows, iterations)
     return out

@@ -18,8 +18,11 @@ def swapped_kernel(
     scores, codes, losses, gradient, images, width, SHARPNESS: tl.constexpr, GLOBALS: tl.constexpr, BLOCK: tl.constexpr
 ):
     row = tl.program_id(0).to(tl.int64)
-    view, image, scale = row // images, row % images, tl.full((), SHARPNESS, scores.dtype.element_ty)
-    peaks, totals = tl.full((BLOCK,), LOWEST, scale.dtype), tl.zeros((BLOCK,), scale.dtype)
+    view = row // images
+    image = row % images
+    scale = tl.full((), SHARPNESS, scores.dtype.element_ty)
+    peaks = tl.full((BLOCK,), LOWEST, scale.dtype)
+    totals = tl.zeros((BLOCK,), scale.dtype)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         logits = tl.load(scores + row * width + columns, columns < width, other=-float("inf")) * scale
@@ -29,7 +32,8 @@ def swapped_kernel(
     peak = tl.max(peaks, 0)
     log_sum = peak + tl.log(tl.sum(totals * tl.exp(peaks - peak), 0))
 
-    terms, entropies = tl.where(view < GLOBALS, GLOBALS - 1, GLOBALS), tl.zeros((BLOCK,), scale.dtype)
+    terms = tl.where(view < GLOBALS, GLOBALS - 1, GLOBALS)
+    entropies = tl.zeros((BLOCK,), scale.dtype)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         log_shares = tl.load(scores + row * width + columns, columns < width, other=0.0) * scale - log_sum
@@ -44,7 +48,8 @@ def swapped_kernel(
 
 def swapped(scores: Tensor, codes: Tensor, temperature: float) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     views, images, width = scores.shape
-    losses, gradient = scores.new_empty(views, images), torch.empty_like(scores)
+    losses = scores.new_empty(views, images)
+    gradient = torch.empty_like(scores)
     swapped_kernel[(views * images,)](
         scores, codes, losses, gradient, images, width, 1 / temperature, len(codes), BLOCK
     )
