@@ -17,7 +17,9 @@ from viewmill.engine.recipes import recipe_names
 @pytest.mark.parametrize("name", recipe_names())
 def test_every_key_of_a_recipe_has_a_meaning_and_the_listing_is_a_recipe(name, tmp_path, capsys):
     shown = run_command(capsys, "recipes", name)
-    config, _ = load_config(name)
+    config, method = load_config(name)
+    view_names = [f"  {view}:" for view in config.views] if method.domain == "images" else []
+    assert [line for line in shown.splitlines() if "  # " not in line and line not in view_names] == []
     (tmp_path / "copy.yaml").write_text(shown)
     assert load_config(tmp_path / "copy.yaml")[0].model_dump() == config.model_dump()
 
