@@ -1,7 +1,6 @@
 """Replaying a whole training step as one CUDA graph, which spares the host its launches."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 
 import torch
 
@@ -61,7 +60,7 @@ class CapturedStep:
         return output
 
     def _capture(self, step: Callable[[Batch], Output], batch: Batch) -> tuple[torch.cuda.CUDAGraph, Batch, Output]:
-        inputs = replace(batch, ids=batch.ids.clone(), stacks=tuple(stack.clone() for stack in batch.stacks))
+        inputs = Batch(batch.ids.clone(), tuple(stack.clone() for stack in batch.stacks))  # the rest is the host's
         graph = torch.cuda.CUDAGraph()
         # The loader's threads go on pinning memory and copying meanwhile, which the default mode forbids.
         with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):

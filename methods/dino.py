@@ -9,11 +9,14 @@ from torch import Tensor, nn
 from ..common.schedules import linear
 from ..common.settings import Share
 from ..models.backbone import Backbone, momentum_copy
+from ..models.heads import small_weights
 from ..pipelines.batch import Batch
 from .base import Method, MethodConfig, Output, Setup
 from .ops import annealed_momentum, full_precision, gather, momentum_update, swapped_loss, unit
 
 GLOBAL_VIEWS = 2
+SMALL_BATCH = 256
+LARGE_BATCH = 1024
 
 
 class Head(nn.Module):
@@ -25,6 +28,7 @@ class Head(nn.Module):
         for before in (inputs, config.hidden):
             layers += [nn.Linear(before, config.hidden), *[nn.BatchNorm1d(config.hidden)] * config.norm, nn.GELU()]
         self.mlp = nn.Sequential(*layers, nn.Linear(config.hidden, config.width))
+        small_weights(self.mlp, std=0.02)  # the authors truncate it at 100 deviations, which changes nothing
         self.prototypes = nn.Parameter(0.02 * torch.randn(config.prototypes, config.width))
 
     def forward(self, features: Tensor) -> Tensor:
@@ -49,6 +53,10 @@ class DINO(Method):
         """The length of the teacher temperature's warmup."""
         momentum: Share = 0.996
         """The EMA momentum of the teacher at the start. It rises to 1."""
+        small_batch_momentum: Share | None = None
+        """The momentum at a batch of 256 or less. From there to 1,024, it moves evenly to the one above."""
+        export_teacher: bool = False
+        """Score and save the teacher, as the authors do, and not the student."""
         centre_momentum: Share = 0.9
         """The EMA momentum of the centre that is taken from the teacher's output."""
         frozen_epochs: NonNegativeFloat = 1
@@ -65,6 +73,10 @@ class DINO(Method):
         super().__init__(config, backbone, setup)
         self.head = Head(backbone.width, config)
         self.teacher = momentum_copy(nn.Sequential(backbone, self.head))
+        for layer in self.teacher.modules():
+            if hasattr(layer, "drop_prob"):  # stochastic depth, in timm and in transformers, is for the student alone
+                layer.drop_prob = 0.0  # type: ignore[assignment]
+        self.exported = "teacher.0" if config.export_teacher else "backbone"
         self.register_buffer("centre", torch.zeros(config.prototypes))
         self.register_scalar("teacher_temperature", config.teacher_temperature[0])
         self.register_scalar("momentum", config.momentum)
@@ -73,7 +85,13 @@ class DINO(Method):
         first, last = self.config.teacher_temperature
         warmed = min(step / max(self.config.warmup_epochs * self.setup.steps_per_epoch, 1), 1)
         self.teacher_temperature.fill_(linear(first, last, warmed))
-        self.momentum.fill_(annealed_momentum(self.config.momentum, step / self.setup.steps))
+        self.momentum.fill_(annealed_momentum(self._first_momentum(), step / self.setup.steps))
+
+    def _first_momentum(self) -> float:
+        if self.config.small_batch_momentum is None:
+            return self.config.momentum
+        largeness = (self.setup.batch_size - SMALL_BATCH) / (LARGE_BATCH - SMALL_BATCH)
+        return linear(self.config.small_batch_momentum, self.config.momentum, min(max(largeness, 0), 1))
 
     def phase(self, step: int) -> bool:
         return self._is_frozen(step)

@@ -1,5 +1,7 @@
 base: [parts/imagenet, parts/dino]
 backbone: vit_small_patch16_224
+backbone_options: {drop_path_rate: 0.1}
+method: {small_batch_momentum: 0.9995}
 batch_size: 1024
 epochs: 300
 views:

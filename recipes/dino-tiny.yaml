@@ -8,5 +8,5 @@ method:
   norm: true
   momentum: 0.9
   teacher_temperature: [0.07, 0.07]
-  frozen_epochs: 100
+  export_teacher: true
 optimiser: {lr: 0.006}

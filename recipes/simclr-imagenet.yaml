@@ -1,6 +1,7 @@
 base: parts/imagenet
 batch_size: 4096
 epochs: 100
+zero_init_residual: true
 method: {name: simclr, temperature: 0.1, add_directions: true}
 views:
   both:

@@ -56,6 +56,8 @@ class ImageConfig(GivenRange, Config):
     """The precision in which pictures are cropped. By default 8 for 8-bit data, and 16 for any other."""
     front: FrontName | None = None
     """A fixed change to the backbone's input."""
+    zero_init_residual: bool = False
+    """Start the last norm of each block of a torchvision ResNet at zero, as timm does for its own."""
     loader: LoaderName = "auto"
     """The library that decodes and crops."""
     loading: Loading = Loading()

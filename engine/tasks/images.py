@@ -16,6 +16,7 @@ from ...methods import Method
 from ...models.encoders.base import evaluating
 from ...models.encoders.images import ImageEncoder, load_image_encoder, starting_weights
 from ...models.memory import scoring_batch_size
+from ...models.vision import TORCHVISION_RESNET
 from ...pipelines.batch import Batch
 from ...pipelines.images.sources import open_dataset
 from ...pipelines.images.sources.resuming import as_first_read, describe_change
@@ -58,7 +59,10 @@ class ImageTask(Task):
             self.backbone.pretrained = True
         else:
             backbone = network or config.backbone or "resnet18"
-            self.encoder = ImageEncoder.untrained(backbone, wanted, config.backbone_options)
+            options = config.backbone_options
+            if config.zero_init_residual and isinstance(backbone, str) and TORCHVISION_RESNET.fullmatch(backbone):
+                options = {"zero_init_residual": True, **options}
+            self.encoder = ImageEncoder.untrained(backbone, wanted, options)
         sizes = {view.scaled(scale).size for view in config.views.values() for scale in config.ramp.scales()}
         self.encoder.with_front(config.front).check_sizes(sizes)
         self.scoring_batch: int | None = None
