@@ -1,5 +1,6 @@
 """A run's settings. Each section is defined beside the component that it configures."""
 
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal
@@ -57,7 +58,8 @@ def _as_one_if_alone(paths: tuple[Path, ...]) -> str | list[str] | None:
     return str(paths[0]) if paths else None
 
 
-Columns = Annotated[tuple[str, ...], BeforeValidator(column_names)]
+Names = Annotated[tuple[str, ...], BeforeValidator(column_names)]  # a list, or parted by commas
+Columns = Names
 UsablePath = Annotated[Path, AfterValidator(_usable)]
 Paths = Annotated[tuple[UsablePath, ...], BeforeValidator(_as_several), PlainSerializer(_as_one_if_alone)]
 
@@ -81,6 +83,13 @@ class Request(BaseModel):
     # Against the run that `out` holds already:
     changes: list[str] = Field(default=[], exclude=True)  # what the user chose differently
     kept: list[str] = Field(default=[], exclude=True)  # where the run's settings replace the recipe's
+    first_step: int = Field(default=0, exclude=True)  # from which a finished run is trained further
+    is_extension: bool = Field(default=False, exclude=True)  # this command begins that further training
+    planned_steps: int | None = Field(default=None, exclude=True)  # where the settings alone do not give them
+    done_epochs: float = Field(default=0, exclude=True)  # before `first_step`
+    minutes: float | None = Field(default=None, exclude=True)  # for the steps from `first_step` on
+    started: float = Field(default_factory=time.monotonic, exclude=True)  # when the command was given
+    reasons: list[str] = Field(default=[], exclude=True)  # for what `auto` chose
 
 
 class Config(Settings):
@@ -98,6 +107,8 @@ class Config(Settings):
     """Passes over the data."""
     steps: PositiveInt | None = None
     """The run's length in steps, in place of epochs."""
+    minutes: PositiveFloat | None = None
+    """End after this long, scoring included. The schedules are fitted to the time."""
     batch_size: int = Field(256, ge=2)
     """Samples in a step, over all processes."""
     chunks: PositiveInt | None = None
@@ -132,6 +143,8 @@ class Config(Settings):
     """Keeping the best weights, and stopping early."""
     monitor: Monitoring = Monitoring()
     """Logging and scoring during the run."""
+    log_with: Names = ()
+    """Accelerate's trackers that also get the metrics, such as mlflow or wandb."""
     checkpoint: Saving = Saving()
     """When checkpoints are saved."""
 
@@ -142,4 +155,7 @@ class Config(Settings):
         return self._request
 
     def total_steps(self, steps_per_epoch: int) -> int:
-        return self.steps or self.epochs * steps_per_epoch
+        request = self.request
+        if request.planned_steps is not None:
+            return request.planned_steps
+        return self.steps or request.first_step + round((self.epochs - request.done_epochs) * steps_per_epoch)

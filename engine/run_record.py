@@ -12,6 +12,7 @@ from ..common.errors import UserError
 from ..common.files import write_text
 from ..common.ownership import RECORD_FILE, is_run_folder
 from ..common.progress import say
+from ..evaluation.verdict import Verdict
 from ..models.encoders.base import WEIGHTS_FILE, read_newest, read_stored_encoder, saved_steps
 from .config import Request
 
@@ -41,6 +42,8 @@ class RunRecord(BaseModel):
     network: str | None = None  # a digest of the user's own module
     chunks: int | None = None
     finished: bool = True  # false while the scores or outputs are to come, though the weights may be there
+    first_step: int = 0  # the step from which a finished run was trained further
+    verdict: Verdict | None = None
     outputs: list[str] = []  # the name and checksum of each file that was written after the last step
     seconds: dict[str, float] = {}
     starting_scores: dict[str, float] = {}

@@ -63,10 +63,12 @@ class Run:
             return False
         if self.best_every:
             return self.step % self.best_every == 0
-        count = self.config.monitor.evaluations
-        if self.last_step < count * self.order.steps_per_epoch:
-            return False  # scoring would take longer than the training in between
-        return any(self.step == self.last_step * part // count for part in range(1, count))
+        first_step = self.config.request.first_step
+        steps = self.last_step - first_step
+        # No more samples are scored than are trained on.
+        affordable = steps * self.order.batch_size // min(self.order.size, 2 * self.config.monitor.samples)
+        count = min(self.config.monitor.evaluations, affordable)
+        return any(self.step == first_step + steps * part // count for part in range(1, count))
 
     def say(self, message: str) -> None:
         if self.is_main and message:

@@ -113,8 +113,11 @@ def _read_weights_file(file: Path, domain: str) -> Weights:
     if file.suffix.lower() in TORCH_SUFFIXES:
         return _read_state_dict(file), {}
     _, description = read_tensors(file, prefix=None)
-    in_checkpoint = f"method/{description.get('exported', 'backbone')}.net."
-    tensors, _ = read_tensors(file, in_checkpoint if "step" in description else "")
+    if "step" in description:
+        prefix = f"method/{description.get('exported', 'backbone')}.net."
+    else:
+        prefix = "backbone." if "classifier" in description else ""
+    tensors, _ = read_tensors(file, prefix)
     return tensors, description.get("encoder", {})
 
 
