@@ -244,7 +244,7 @@ def report(cases: Mapping[str, Figures], as_json: bool, **more: Any) -> None:
         print(f"\n{case}" + (f": {ratios[case]:.2f}× the fastest peer" if case in ratios else ""))
         for name, each in figures.items():
             speed = f"{each['ms']:10,.2f} ms" if "ms" in each else f"{each['per_second']:10,.0f} /s"
-            line = f"  {name:<28}{speed}  spread {each['spread']:4.0%}  peak {each['peak_mb']:8,.1f} MB"
+            line = f"  {name:<32}{speed}  spread {each['spread']:4.0%}  peak {each['peak_mb']:8,.1f} MB"
             if OURS in figures:
                 line += f"  ours {figures[OURS]['per_second'] / each['per_second']:6.2f}×"
             print(line)

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader
 
 from harness import CORES, Tick, device
+from viewmill.pipelines.images.usual_loading import Samples, endless_batches
 
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
@@ -32,32 +32,8 @@ class Job:
     pack: Path | None = None
 
 
-class Samples(torch.utils.data.Dataset):
-    def __init__(self, files: list[str], load: Callable[[str], Any]) -> None:
-        self.files = files
-        self.load = load
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.load(self.files[index])
-
-
 def epochs(job: Job, load: Callable[[str], Any]) -> Iterator[list[torch.Tensor]]:
-    target = device()
-    loader = DataLoader(
-        Samples(job.files, load),
-        job.batch_size,
-        shuffle=True,
-        drop_last=True,
-        num_workers=CORES,
-        persistent_workers=True,
-        pin_memory=target.type == "cuda",
-    )
-    for _ in count():
-        for views in loader:
-            yield [view.to(target, non_blocking=True) for view in views]
+    return endless_batches(Samples(job.files, load), job.batch_size, CORES, device())
 
 
 def drain(batches: Iterable[Any], job: Job, tick: Tick) -> None:
@@ -92,15 +68,17 @@ def albumentations_chain() -> list[Any]:
     return [A.HorizontalFlip(), A.ColorJitter(0.8, 0.8, 0.8, 0.2, p=0.8), A.ToGray(p=0.2), blur, A.Normalize(MEAN, STD)]
 
 
-def albumentations(job: Job, tick: Tick) -> None:
-    """Its crops are not antialiased, which is less work than ours."""
+def albumentations(job: Job, tick: Tick, decoded: bool = False) -> None:
+    """Its crops are not antialiased, which is less work than ours. If `decoded`, its workers share ready arrays."""
     import albumentations as A
     import cv2
 
     chains = [A.Compose([A.RandomResizedCrop((size, size), area), *albumentations_chain()]) for size, area in job.crops]
 
+    arrays = {file: cv2.imread(file, cv2.IMREAD_COLOR_RGB) for file in set(job.files)} if decoded else {}
+
     def load(file: str) -> list[torch.Tensor]:
-        image = cv2.imread(file, cv2.IMREAD_COLOR_RGB)
+        image = arrays[file] if decoded else cv2.imread(file, cv2.IMREAD_COLOR_RGB)
         # The views are left channels-last, which is cheaper.
         return [torch.from_numpy(chain(image=image)["image"]) for chain in chains]
 

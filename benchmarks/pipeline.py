@@ -1,6 +1,7 @@
 """Images a second from JPEG files to normalised views: ours and the peers, on the same files and cores."""
 
 import tempfile
+from collections import deque
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -25,7 +26,7 @@ from viewmill.pipelines.images.plan import plan_step
 from viewmill.pipelines.images.sources import Source, open_source
 from viewmill.pipelines.images.sources.folder import Files
 from viewmill.pipelines.images.views import Blur, Jitter, View, by_resolution
-from viewmill.pipelines.order import Order
+from viewmill.pipelines.order import Order, Sweep
 
 tune_process()  # as the command line does; the peers gain from it too
 CAMERA_SIZE = (4000, 3000)
@@ -36,9 +37,11 @@ CHAIN = {
     "blur": Blur(p=0.5),
 }
 # Case → its files and its crops.
+LATER_EPOCHS = "later epochs, 2x224"  # in every other case, each sample is decoded
 RACES = {
     "originals, 2x224": ("originals", TWO_VIEWS),
     "originals, 2x224 + 6x96": ("originals", MULTI_CROP),
+    LATER_EPOCHS: ("originals", TWO_VIEWS),
     "256 px pack, 2x224": ("small", TWO_VIEWS),
     "256 px pack, 2x224 + 6x96": ("small", MULTI_CROP),
     "12 megapixels, 2x224": ("camera", TWO_VIEWS),
@@ -70,17 +73,30 @@ class RepeatedOrder(Order):
 
 def ours(job: Job, loader: Any, loading: Loading, tick: Tick) -> None:
     path = job.beton if loader == "ffcv" else job.pack
-    source = open_source(path) if path else Files(Path(), Path(), job.files, [None] * len(job.files))
+    files = sorted(set(job.files)) if loading.cache_gib else job.files
+    source = open_source(path) if path else Files(Path(), Path(), files, [None] * len(files))
     views = [View(size=size, area=area, **CHAIN) for size, area in job.crops]
     feed = ImageFeed(source, views, IMAGENET, harness.device(), loader=loader, loading=loading)
-    peers.drain(feed.batches(RepeatedOrder(len(source), len(job.files), job.batch_size), count()), job, tick)
+    order = RepeatedOrder(len(source), len(job.files), job.batch_size)
+    if loading.cache_gib:  # the first epoch is not timed
+        deque(feed.sweep(Sweep(Order(len(source), min(job.batch_size, len(source)), 0), 0), augmented=True), maxlen=0)
+    peers.drain(feed.batches(order, count()), job, tick)
+
+
+def later_epoch_racers(job: Job) -> dict[str, Any]:
+    """Albumentations is the fastest peer on the originals."""
+    return {
+        OURS: partial(ours, job, "auto", Loading(resident=False, cache_gib=4)),
+        "albumentations": partial(peers.albumentations, job),
+        "albumentations, decoded arrays": partial(peers.albumentations, job, decoded=True),
+    }
 
 
 def racers(job: Job, chosen: list[str], scaling: bool) -> dict[str, Any]:
-    streamed = Loading(resident=False)
+    streamed = Loading(resident=False, cache_gib=0)
     found = {OURS: partial(ours, job, "auto", streamed)}
     if scaling:
-        found[f"{OURS}, 1 thread"] = partial(ours, job, "auto", Loading(resident=False, threads=1))
+        found[f"{OURS}, 1 thread"] = partial(ours, job, "auto", Loading(resident=False, cache_gib=0, threads=1))
     if torch.cuda.is_available() and harness.installed("nvidia.nvimgcodec"):
         found[f"{OURS}, nvimagecodec"] = partial(ours, job, "auto", Loading(decoder="nvimagecodec"))
     for name, module in PEER_MODULES.items():
@@ -187,9 +203,12 @@ def main() -> None:
             prepared[kind] = prepared.get(kind) or prepare(kind, data, Path(scratch))
             job = Job(crops=crops, batch_size=(8 if kind == "camera" else 64) * max(CORES // 4, 1), **prepared[kind])
             preload = ["viewmill.models.encoders.images", "lightly.transforms", "albumentations", "kornia"]
-            results[case] = harness.race(
-                racers(job, chosen, scaling=case == next(iter(RACES))), rounds, seconds, preload
-            )
+            if case == LATER_EPOCHS:
+                contenders = later_epoch_racers(job)
+                preload = ["viewmill.models.encoders.images", "albumentations"]
+            else:
+                contenders = racers(job, chosen, scaling=case == next(iter(RACES)))
+            results[case] = harness.race(contenders, rounds, seconds, preload)
     if COLOUR in cases:
         results[COLOUR], more["largest_difference_from_kornia"] = colour_chain(data, rounds + 4)
     harness.report(results, options.json, **more)

@@ -15,7 +15,8 @@ from ..common.workers import usable_cores
 from ..models.encoders.images import IMAGENET
 from ..pipelines.images.augment import Augment
 from ..pipelines.images.feed import ImageFeed
-from ..pipelines.images.loaders import Crops, LoaderName, Loading
+from ..pipelines.images.loaders import Crops, Loading
+from ..pipelines.images.loaders.choices import CHOICES, not_usable
 from ..pipelines.images.plan import plan_step
 from ..pipelines.images.sources import open_source
 from ..pipelines.images.views import Blur, Jitter, View, by_resolution
@@ -27,13 +28,6 @@ VIEW = View(size=48, count=2, jitter=Jitter(p=0.9, hue=0.5), grey=0.2, blur=Blur
 PICTURES = 16
 COLOUR_TOLERANCE = 1e-3  # on the scale from 0 to 1
 CROP_TOLERANCE = 1.0  # in grey levels, on average
-LOADERS: dict[str, tuple[LoaderName, Loading]] = {
-    "native": ("native", Loading(resident=False, full_scale=True)),
-    "resident": ("native", Loading(resident=True)),
-    "nvimagecodec": ("native", Loading(decoder="nvimagecodec")),
-    "dali": ("dali", Loading()),
-    "ffcv": ("ffcv", Loading(full_scale=True)),
-}
 
 
 def _version(library: str) -> str:
@@ -43,7 +37,9 @@ def _version(library: str) -> str:
         return "not installed"
 
 
-def _first_crops(folder: Path, loader: LoaderName, loading: Loading, device: torch.device) -> Crops:
+def _first_crops(folder: Path, choice: str, device: torch.device) -> Crops:
+    loader, settings = CHOICES[choice]
+    loading = Loading(full_scale=True, **settings)
     feed = ImageFeed(
         open_source(folder), [VIEW], IMAGENET, device, loader=loader, loading=loading, scratch=folder / ".scratch"
     )
@@ -53,10 +49,9 @@ def _first_crops(folder: Path, loader: LoaderName, loading: Loading, device: tor
 
 def _verdict(folder: Path, name: str, reference: Crops, device: torch.device) -> str:
     try:
-        crops = _first_crops(folder, *LOADERS[name], device)
+        crops = _first_crops(folder, name, device)
     except Exception as error:  # whatever stops an optional library is the finding
-        reason = str(error).strip() or type(error).__name__
-        return f"not usable: {reason.splitlines()[0]}"
+        return not_usable(error)
     gap = (crops.pixels[0].float() - reference.pixels[0]).abs().mean()
     return "usable" if gap <= CROP_TOLERANCE else f"not usable: crops differ by {gap:.1f} grey levels"
 
@@ -75,8 +70,8 @@ def diagnose() -> dict[str, Any]:
         for number in range(PICTURES):
             noise = Image.fromarray(generator.integers(0, 256, (6, 8, 3), np.uint8))
             noise.resize((160, 120)).save(folder / f"{number}.jpg")
-        reference = _first_crops(folder, *LOADERS["native"], device)
-        loaders = {name: _verdict(folder, name, reference, device) for name in LOADERS}
+        reference = _first_crops(folder, "native", device)
+        loaders = {name: _verdict(folder, name, reference, device) for name in CHOICES}
 
     (resolution,) = by_resolution([VIEW])
     fused, portable = (

@@ -341,8 +341,8 @@ def lopsided(tmp_path_factory):
 def test_a_few_large_pictures_count_and_the_budget_holds(lopsided, monkeypatch, budget, choice):
     root, decoded = lopsided
     monkeypatch.setattr(loaders, "RESIDENT_HOST_BYTES", budget)
-    feed = open_feed(root, [View(size=8)], device=CPU, resident=None, threads=2)
-    assert choice in feed.choice and f"about {decoded / 2**20:.0f} MiB" in feed.choice
+    feed = open_feed(root, [View(size=8)], device=CPU, resident=None, threads=2, cache_gib=0)
+    assert choice in feed.choice and feed.loader.footprint.total == pytest.approx(decoded, rel=0.01)
     first_crops(open_feed(root, [View(size=8)], choice.replace("threaded", "native"), CPU), 2)  # loads the kernels
     tracemalloc.start()  # sees NumPy's arrays, and not torch's store
     for _ in feed.loader.crops(plan_step(Order(1512, 126, 0), feed.views, step) for step in range(12)):

@@ -9,6 +9,8 @@ import torch
 from ..reader import Reader
 from ..views import Resolution
 from .base import Crops, Loader, Loading, Reserved
+from .cache_budget import choose_budget
+from .caching import CachingLoader
 from .native import NativeLoader
 from .resident import ResidentLoader
 
@@ -52,10 +54,14 @@ def open_loader(
 
     if budget := _resident_budget(device, settings):
         resident = ResidentLoader(*arguments, budget)
-        size = f"the set is about {resident.footprint.total / 2**20:,.0f} MiB decoded"
         if resident.fits:
-            return resident, f"native, resident: {size}, so it is decoded once and held on the device"
-        native = NativeLoader(*arguments)
-        native.footprint = resident.footprint
-        return native, f"native, threaded: {size}, so each step decodes its own images"
-    return NativeLoader(*arguments), "native, threaded: each step decodes its own images"
+            return resident, f"native, resident: {_size(resident)}, so it is decoded once and held on the device"
+    native = NativeLoader(*arguments)
+    cache = choose_budget(native)
+    if cache is None:
+        return native, "native, threaded: each step decodes its own images"
+    return CachingLoader(*arguments, cache), f"native, cached: {_size(native)}, and {cache.describe()}"
+
+
+def _size(loader: Loader) -> str:
+    return f"the set is about {loader.footprint.total / 2**20:,.0f} MiB decoded"

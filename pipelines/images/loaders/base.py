@@ -4,13 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from ....common.buffers import Buffers
@@ -22,6 +22,8 @@ from ..reader import Reader
 from ..views import Resolution
 from .footprint import Footprint, estimate_footprint
 
+REDUCTIONS = (1, 2, 4, 8)  # at which a JPEG can be decoded
+
 
 class Loading(Settings):
     threads: PositiveInt | None = None
@@ -30,6 +32,10 @@ class Loading(Settings):
     """Batches that are prepared ahead of the step."""
     resident: bool | None = None
     """Decode the set once and keep it on the device. By default, if it fits."""
+    cache_gib: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    """The GiB of decoded images that a machine keeps of a set that is not resident. Null chooses, and 0 keeps none."""
+    cache_folder: Path | None = None
+    """A folder on a fast local disk in which to keep them. By default they are kept in host memory."""
     decoder: Literal["cpu", "nvimagecodec"] = "cpu"
     """What decodes JPEGs for the native loader."""
     full_scale: bool = False
@@ -82,9 +88,9 @@ class Loader(ABC):
     def _reserved(self, batch_size: int, batch_bytes: int) -> Reserved:
         """The same as if the device were a GPU, given the bytes of one batch's crops."""
 
-    @cached_property
+    @property
     def footprint(self) -> Footprint:
-        return estimate_footprint(self.reader, self.workers)
+        return estimate_footprint(self.reader, self.workers.threads)
 
     def set_resolutions(self, resolutions: list[Resolution]) -> None:
         """Not while crops are being made."""
@@ -105,8 +111,12 @@ class Loader(ABC):
             return self.blank(plan).pixels
         return [torch.empty(shape, dtype=self.dtype, device=self.device) for shape in self.crop_shapes(len(plan.ids))]
 
-    def reduction(self, boxes: NDArray[np.float32]) -> float:
-        return 1 if self.settings.full_scale else allowed_reduction(boxes, self.view_sizes * self.oversampling)
+    def reduction(self, boxes: NDArray[np.float32]) -> int:
+        """The most by which a decoder may shrink a picture with these boxes."""
+        if self.settings.full_scale:
+            return 1
+        allowed = allowed_reduction(boxes, self.view_sizes * self.oversampling)
+        return max(each for each in REDUCTIONS if each <= max(allowed, 1))
 
     def bind_thread(self) -> None:
         """For each new thread that touches CUDA, which would otherwise open a context on GPU 0."""

@@ -1,6 +1,7 @@
 """How much memory a set's pictures take once they are decoded."""
 
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -26,7 +27,17 @@ def _area(data: bytes) -> int:
     return picture.height * picture.width
 
 
-def estimate_footprint(reader: Reader, workers: Workers) -> Footprint:
+# Choosing a loader makes several for one reader.
+_estimates: WeakKeyDictionary[Reader, Footprint] = WeakKeyDictionary()
+
+
+def estimate_footprint(reader: Reader, threads: int) -> Footprint:
+    if reader not in _estimates:
+        _estimates[reader] = _estimate(reader, Workers(threads))
+    return _estimates[reader]
+
+
+def _estimate(reader: Reader, workers: Workers) -> Footprint:
     """Ranks the files by length, reads some headers, and interpolates between them.
 
     The sample is densest among the longest files, as a few large pictures can outweigh all the others.

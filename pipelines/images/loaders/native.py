@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,13 @@ from ..pixels import Pixels
 from ..plan import StepPlan
 from ..resize.cpu import resize_views
 from .base import Crops, Loader, Reserved
+
+
+class Decoded(NamedTuple):
+    size: tuple[int, int]  # the full height and width
+    boxes: NDArray[np.float32]  # at that size
+    pixels: Pixels
+    factor: int  # by which the pixels are smaller
 
 
 class NativeLoader(Loader):
@@ -32,9 +40,9 @@ class NativeLoader(Loader):
     def _fill(self, crops: Crops, files: Sequence[bytes] | None, first: int, stop: int) -> Crops:
         targets = [(each.span, pixels.numpy()) for each, pixels in zip(self.resolutions, crops.pixels, strict=True)]
         for place in range(first, stop):
-            work = partial(self._boxes_and_pixels, crops.plan.rules[place])
             data = files[place] if files else None
-            served, (size, boxes, pixels, factor) = self.reader.use(int(crops.plan.ids[place]), work, data)
+            served, decoded = self.decoded(int(crops.plan.ids[place]), crops.plan.rules[place], data)
+            size, boxes, pixels, factor = decoded
             crops.ids[place] = served
             crops.boxes[place] = boxes
             crops.sizes[place] = size
@@ -44,14 +52,16 @@ class NativeLoader(Loader):
             self.reader.seconds.add("crop", time.perf_counter() - started)
         return crops
 
-    def _boxes_and_pixels(
-        self, rules: NDArray[np.float32], picture: Picture
-    ) -> tuple[tuple[int, int], NDArray[np.float32], Pixels, int]:
+    def decoded(self, image: int, rules: NDArray[np.float32], data: bytes | None) -> tuple[int, Decoded]:
+        """The id that serves for the image, and its picture, as small as its boxes allow."""
+        return self.reader.use(image, partial(self._decode, rules), data)
+
+    def _decode(self, rules: NDArray[np.float32], picture: Picture) -> Decoded:
         started = time.perf_counter()
         boxes = crop_boxes(rules, picture.height, picture.width)
         pixels, factor = picture.decode(self.reader.format, self.reduction(boxes))
         self.reader.seconds.add("decode", time.perf_counter() - started)
-        return (picture.height, picture.width), boxes, pixels, factor
+        return Decoded((picture.height, picture.width), boxes, pixels, factor)
 
 
 def finished(job: list[Future[Crops]]) -> Crops:

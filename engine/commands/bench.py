@@ -1,0 +1,35 @@
+"""Time each stage and each loader on your own images, beside torchvision, and show what packing would gain."""
+
+import argparse
+
+from ...common.errors import UserError
+from .options import add_json, parse_settings, show
+
+RECIPE = "simclr-imagenet"
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", required=True, action="append", metavar="PATH", help="may be given several times")
+    parser.add_argument("--recipe", default=RECIPE, metavar="NAME|FILE", help=f"whose views are made ({RECIPE})")
+    parser.add_argument("--seconds", type=float, default=2.0, help="for which each is timed (2)")
+    add_json(parser)
+    parser.set_defaults(settings=[])
+    parser.epilog = "Any key of the recipe can be set too, such as --loading.threads 4."
+
+
+def run(options: argparse.Namespace) -> None:
+    from ...common.devices import allow_triton, default_device
+    from ...pipelines.images.sources import open_dataset
+    from ..configure import load_config
+    from ..loading_speed import LoadingSpeed
+    from ..tasks.image_settings import ImageConfig
+
+    if not 0 < options.seconds <= 3600:
+        raise UserError("--seconds must be above 0, and at most 3600.")
+    config, _ = load_config(options.recipe, parse_settings(options.settings))
+    if not isinstance(config, ImageConfig):
+        raise UserError(f"{options.recipe} is not a recipe for images.")
+    allow_triton(config.triton)
+    source = open_dataset(options.data).train
+    source.require_random_access()
+    show(LoadingSpeed(config, source, default_device(), options.seconds).report(), options.json)
