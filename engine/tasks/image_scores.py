@@ -45,16 +45,17 @@ class ImageScorer:
     """Data that gives no score does not stop a run. The reason is said once."""
 
     def __init__(self, train: Source, val: Source | None) -> None:
-        self._pair: LabelledPair | None = None
+        self.pair: LabelledPair | None = None
+        self.latest: tuple[Labelled, Labelled] | None = None  # the bank and validation images of the last scoring
         if val is not None:
             _require_readable(val)
         try:
-            self._pair = scored_on(train, val)
+            self.pair = scored_on(train, val)
         except NoScore as reason:
             self._give_up(reason)
 
     def _give_up(self, reason: NoScore) -> None:
-        self._pair = None
+        self.pair = None
         if rank() == 0:
             say(str(reason))
 
@@ -66,18 +67,20 @@ class ImageScorer:
         board: "SummaryWriter | None",
         batch_size: int | None = None,
     ) -> dict[str, float]:
-        if self._pair is None:
+        if self.pair is None:
             return {}
-        self._pair.batch_size = batch_size
+        self.pair.batch_size = batch_size
+        self.latest = None  # its memory is free for the new features
         try:
-            bank, val = self._pair.embed(encoder, device, samples)
+            bank, val = self.pair.embed(encoder, device, samples)
         except NoScore as reason:
             self._give_up(reason)
             return {}
+        self.latest = bank, val
         if board is not None:
-            _project(val, self._pair.classes, board)
+            _project(val, self.pair.classes, board)
         scores = knn_scores(bank, val, temperature=encoder.knn_temperature)
-        sides = self._pair.sides(encoder, device, samples)
+        sides = self.pair.sides(encoder, device, samples)
         left_out = {"shared_images": sides.shared_images, "bad_files": sides.bad_files}
         scores |= {name: count for name, count in left_out.items() if count}
         return {f"knn_{name}": value for name, value in scores.items()}
