@@ -15,12 +15,14 @@ class Batch(Generic[Stack]):
     """This rank's part of a step: a contiguous slice of the global batch."""
 
     ids: Tensor  # (samples,), positions in the data set
-    # Views that can share a pass, one after another. For images, a resolution's (views × images, channels, size, size).
+    # Views that can share a pass, one after another. For images: (views × images, channels, height, width).
     stacks: tuple[Stack, ...]
     seed: int = 0  # differs between steps and is equal on all ranks
-    # For images, on the host: where each view was cut and whether it was then mirrored, before any Kornia steps.
+    # For images, on the host: where each view was cut, then flipped, then turned, before any Kornia steps.
     boxes: Tensor | None = None  # (views, images, 4): left, top, width and height, as shares of the upright picture
-    flips: Tensor | None = None  # (views, images), boolean
+    flips: Tensor | None = None  # (views, images), boolean: from left to right
+    vertical_flips: Tensor | None = None  # (views, images), boolean
+    turns: Tensor | None = None  # (views, images): quarter turns anticlockwise, as `torch.rot90` counts them
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -5,8 +5,8 @@ from scipy.stats import ks_2samp
 from torchvision.transforms import RandomResizedCrop
 
 from viewmill.pipelines.images import colours
-from viewmill.pipelines.images.boxes import batch_boxes
-from viewmill.pipelines.images.plan import plan_centres, plan_step
+from viewmill.pipelines.images.boxes import batch_boxes, centre_rule
+from viewmill.pipelines.images.plan import plan_step, plan_unaugmented
 from viewmill.pipelines.images.views import View
 from viewmill.pipelines.order import Order, Sweep
 
@@ -78,4 +78,5 @@ def test_boxes_are_distributed_as_torchvisions(shape):
 
 
 def test_the_evaluation_view_is_the_centre_square():
-    assert boxes_of(plan_centres(0, np.arange(1), 0.875), 256, 400).tolist() == [[[88, 16, 224, 224]]]
+    plan = plan_unaugmented(0, np.arange(1), [centre_rule(0.875, (32, 32), resizes_first=False)])
+    assert boxes_of(plan, 256, 400).tolist() == [[[88, 16, 224, 224]]]

@@ -47,26 +47,30 @@ def rows_for(view, count, seed=0, rgb=True):
 
 
 def noise(count, size, pixel_format=RGB):
-    shape = count, size, size, pixel_format.channels
+    shape = count, *View(size=size).shape, pixel_format.channels
     return torch.from_numpy(np.random.default_rng(size).integers(0, pixel_format.white + 1, shape, pixel_format.dtype))
 
 
 def with_torchvision(crop, row, taps):
     image = crop.permute(2, 0, 1) / 255
     image = tv.horizontal_flip(image) if row[colours.FLIP] else image
+    image = tv.vertical_flip(image) if row[colours.VERTICAL_FLIP] else image
+    image = tv.rotate(image, 90 * float(row[colours.TURNS])) if row[colours.TURNS] else image
     for operation, amount in zip(row[colours.OPERATIONS : colours.AMOUNTS], row[colours.AMOUNTS :], strict=True):
         image = ADJUST[operation](image, float(amount)) if operation else image
     image = tv.gaussian_blur(image, taps, float(row[colours.SIGMA])) if row[colours.SIGMA] else image
     return tv.solarize(image, 0.5) if row[colours.SOLARISE] else image
 
 
-@pytest.mark.parametrize(("size", "grey_first"), [(5, False), (33, True), (50, False)])
+@pytest.mark.parametrize(
+    ("size", "grey_first"), [(5, False), (33, True), (50, False), ((14, 45), False), ((70, 6), True)]
+)
 def test_the_chain_matches_torchvision_and_kornia(device, size, grey_first):
-    view = View(size=size, grey_first=grey_first, **STRONG)
-    crops, rows = noise(12, size), rows_for(view, 12, size)
+    view = View(size=size, grey_first=grey_first, vertical_flip=0.5, turn=isinstance(size, int), **STRONG)
+    crops, rows = noise(12, size), rows_for(view, 12, view.shape[0])
     statistics = Statistics((0.5, 0.4, 0.3), (0.9, 1.0, 1.1))
     expected = torch.stack(
-        [with_torchvision(crop, row, min(23, 2 * size - 1)) for crop, row in zip(crops, rows, strict=True)]
+        [with_torchvision(crop, row, min(23, 2 * min(view.shape) - 1)) for crop, row in zip(crops, rows, strict=True)]
     )
     for backend in ("fused", "kornia"):
         views = augment(view, crops, rows, device, backend, statistics=statistics)
@@ -82,6 +86,19 @@ def test_other_depths_and_bands_match_kornia(device, pixel_format):
     crops, rows = noise(6, 18, pixel_format), rows_for(view, 6, rgb=pixel_format.channels == 3)
     fused, portable = (augment(view, crops, rows, device, backend, pixel_format) for backend in ("fused", "kornia"))
     torch.testing.assert_close(fused, portable, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("size", "pixel_format"), [(2, RGB), (37, RGB), (33, PixelFormat(3, 16)), (9, PixelFormat(1)), (6, PixelFormat(5))]
+)
+def test_every_mix_of_flips_and_turns_moves_pixels_as_torchvision_does(device, size, pixel_format):
+    crops = noise(16, size, pixel_format)
+    rows = np.zeros((16, colours.COLUMNS), np.float32)
+    rows[:, [colours.FLIP, colours.VERTICAL_FLIP, colours.TURNS]] = list(np.ndindex(2, 2, 4))
+    expected = torch.stack([with_torchvision(crop.float(), row, 0) for crop, row in zip(crops, rows, strict=True)])
+    for backend in ("fused", "kornia"):
+        views = augment(View(size=size), crops, rows, device, backend, pixel_format)
+        torch.testing.assert_close(views, expected * 255 / pixel_format.white, atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("sigma", [0.7, 2.0])

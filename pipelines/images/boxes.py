@@ -6,11 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...common.jit import brief_kernel, exact_kernel
-from .views import View
+from .views import Shape, View
 
 TRIES = 10
 # A rule holds TRIES areas, TRIES aspect ratios, and then:
-ACROSS, DOWN, NARROWEST, WIDEST, CENTRE_SHARE, RESIZED, SIZE, RULE_LENGTH = range(2 * TRIES, 2 * TRIES + 8)
+ACROSS, DOWN, NARROWEST, WIDEST, CENTRE_SHARE = range(2 * TRIES, 2 * TRIES + 5)
+# And, for a centre that is cropped after a resize, the view's sides and the least sides of the resized picture:
+HEIGHT, WIDTH, RESIZED_HEIGHT, RESIZED_WIDTH, RULE_LENGTH = range(CENTRE_SHARE + 1, CENTRE_SHARE + 6)
+ANY_ASPECT = 2.0**31  # no picture is wider than this, for its height
 DRAWS = 2 * TRIES + 2
 
 
@@ -18,31 +21,46 @@ def random_rules(view: View, draws: NDArray[np.float32]) -> NDArray[np.float32]:
     """Turn (..., DRAWS) uniform numbers into rules for the random resized crop."""
     rules = np.empty((*draws.shape[:-1], RULE_LENGTH), np.float32)
     least, most = view.area
-    narrowest, widest = view.aspect
+    height, width = view.shape
+    narrowest, widest = (aspect * (width / height) for aspect in view.aspect)
     rules[..., :TRIES] = least + (most - least) * draws[..., :TRIES]
     rules[..., TRIES:ACROSS] = narrowest * (widest / narrowest) ** draws[..., TRIES:ACROSS]
     rules[..., ACROSS:NARROWEST] = draws[..., ACROSS:NARROWEST]
-    rules[..., NARROWEST:] = narrowest, widest, 1, 0, 0
+    rules[..., NARROWEST:] = narrowest, widest, 1, 0, 0, 0, 0
     return rules
 
 
-def centre_rule(share: float, size: int = 0) -> NDArray[np.float32]:
-    """The centred square that covers `share` of the shorter side. No try fits, as each has no area.
+def _fixed_rule(narrowest: float, widest: float, share: float) -> NDArray[np.float32]:
+    """No try fits, as each has no area. That leaves `share` of the largest centred box of such an aspect ratio."""
+    rule = np.zeros(RULE_LENGTH, np.float32)
+    rule[TRIES:ACROSS] = 1
+    rule[NARROWEST:HEIGHT] = narrowest, widest, share
+    return rule
 
-    Given the view's `size`, it is exactly what torchvision's `Resize(size // share)` and `CenterCrop(size)` show.
+
+def whole_rule() -> NDArray[np.float32]:
+    return _fixed_rule(1 / ANY_ASPECT, ANY_ASPECT, 1)
+
+
+def centre_rule(share: float, shape: Shape, resizes_first: bool) -> NDArray[np.float32]:
+    """The centred box with the view's proportions, whose sides are `share` of the largest that fits.
+
+    With `resizes_first`, a square is exactly what torchvision's `Resize(size // share)` and `CenterCrop(size)` show.
     """
-    rule = np.ones(RULE_LENGTH, np.float32)
-    rule[:TRIES] = 0
-    rule[CENTRE_SHARE] = share
-    rule[RESIZED] = math.floor(size / share)
-    rule[SIZE] = size
+    height, width = shape
+    rule = _fixed_rule(width / height, width / height, share)
+    if resizes_first:
+        rule[HEIGHT:] = height, width, math.floor(height / share), math.floor(width / share)
     return rule
 
 
 @brief_kernel
-def _resized_centre(side: int, shorter: int, resized: int, size: int) -> tuple[float, float]:
-    """The start and length, along one side, of the centre that is cropped after a resize to whole pixels."""
-    resized_side = resized * side // shorter
+def _resized_centre(side: int, tighter: int, resized: int, size: int) -> tuple[float, float]:
+    """The start and length, along one side, of the centre that is cropped after a resize to whole pixels.
+
+    The resize takes the picture's `tighter` side to the length `resized`.
+    """
+    resized_side = resized * side // tighter
     scale = side / resized_side
     return round((resized_side - size) / 2) * scale, size * scale
 
@@ -52,10 +70,12 @@ def crop_boxes(rules: NDArray[np.float32], height: int, width: int) -> NDArray[n
     """(left, top, width, height) for each view of one picture."""
     boxes = np.empty((len(rules), 4), np.float32)
     for view, rule in enumerate(rules):
-        if rule[SIZE]:
-            shorter = min(height, width)
-            boxes[view, 0], boxes[view, 2] = _resized_centre(width, shorter, int(rule[RESIZED]), int(rule[SIZE]))
-            boxes[view, 1], boxes[view, 3] = _resized_centre(height, shorter, int(rule[RESIZED]), int(rule[SIZE]))
+        if rule[HEIGHT]:
+            has_spare_width = int(rule[RESIZED_HEIGHT]) * width >= int(rule[RESIZED_WIDTH]) * height
+            tighter = height if has_spare_width else width
+            resized = int(rule[RESIZED_HEIGHT if has_spare_width else RESIZED_WIDTH])
+            boxes[view, 0], boxes[view, 2] = _resized_centre(width, tighter, resized, int(rule[WIDTH]))
+            boxes[view, 1], boxes[view, 3] = _resized_centre(height, tighter, resized, int(rule[HEIGHT]))
             continue
         for attempt in range(TRIES):
             area = rule[attempt] * height * width
@@ -88,9 +108,10 @@ def batch_boxes(rules: NDArray[np.float32], shapes: NDArray[np.int64]) -> NDArra
 
 
 @brief_kernel
-def allowed_reduction(boxes: NDArray[np.float32], sizes: NDArray[np.int64]) -> float:
-    """How far a picture can shrink before one of its boxes has fewer pixels than its view."""
+def allowed_reduction(boxes: NDArray[np.float32], shapes: NDArray[np.int64]) -> float:
+    """How far a picture can shrink before one of its boxes has fewer pixels than its view's (height, width)."""
+    shapes = shapes.reshape(len(boxes), -1)
     least = np.inf
     for view in range(len(boxes)):
-        least = min(least, boxes[view, 2] / sizes[view], boxes[view, 3] / sizes[view])
+        least = min(least, boxes[view, 2] / shapes[view, -1], boxes[view, 3] / shapes[view, 0])
     return least

@@ -1,4 +1,4 @@
-"""The row of numbers that tells any back end how to colour one view."""
+"""The row of numbers that tells any back end how to flip, turn and colour one view."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,10 +9,11 @@ from .views import View
 NOTHING, BRIGHTNESS, CONTRAST, SATURATION, HUE = range(5)
 SLOTS = 5  # four for the jitter, one for grey
 # Columns. Slot i applies operation row[OPERATIONS + i] by row[AMOUNTS + i]; a σ of 0 means no blur.
-FLIP, SIGMA, SOLARISE, OPERATIONS = range(4)
+# TURNS counts quarter turns anticlockwise, which follow the flips.
+FLIP, VERTICAL_FLIP, TURNS, SIGMA, SOLARISE, OPERATIONS = range(6)
 AMOUNTS = OPERATIONS + SLOTS
 COLUMNS = AMOUNTS + SLOTS
-DRAWS = 14
+DRAWS = 16  # a new draw goes last, so that the views of existing recipes stay as they are
 LUMA = (0.299, 0.587, 0.114)
 # Rounded to whole taps. Those further out hold under 1e-4 of a blur's weight, so kernels skip them.
 NEGLIGIBLE_SIGMAS = 3.7
@@ -23,6 +24,10 @@ def random_colours(view: View, draws: NDArray[np.float32], rgb: bool) -> NDArray
     flip, jitter, grey, blur, sigma, solarise = np.moveaxis(draws[..., :6], -1, 0)
     rows = np.zeros((*draws.shape[:-1], COLUMNS), np.float32)
     rows[..., FLIP] = flip < view.flip
+    rows[..., VERTICAL_FLIP] = draws[..., 14] < view.vertical_flip
+    if view.turn:
+        turn = draws[..., 15]
+        rows[..., TURNS] = np.digitize(turn, view.turn * np.arange(1, 5) / 4) % 4
     rows[..., SOLARISE] = solarise < view.solarise
     least, most = view.blur.sigma
     rows[..., SIGMA] = (blur < view.blur.p) * (least + (most - least) * sigma)

@@ -14,16 +14,16 @@ from ...common.workers import Workers
 from ..batch import Batch
 from ..order import Order, Sweep
 from .augment import Augment, Backend
-from .colours import FLIP
+from .colours import FLIP, TURNS, VERTICAL_FLIP
 from .loaders import Crops, LoaderName, Loading, open_loader
-from .plan import StepPlan, plan_centres, plan_step
+from .plan import StepPlan, plan_step, plan_unaugmented
 from .preprocessing import Preprocessing
 from .reader import Reader
 from .sources import Source
 from .views import View, by_resolution
 
 # A JPEG that shrinks in its decoder to near the view's size gives other features than one decoded whole.
-EVALUATION_OVERSAMPLING = 3
+EVALUATION_OVERSAMPLING = 4
 
 
 class ImageFeed:
@@ -73,7 +73,7 @@ class ImageFeed:
         """For `centres`. It never stops for bad files, and gives a deep set one value range."""
         loading = Loading(resident=False, threads=threads, max_bad_share=1.0)
         preprocessing = preprocessing.for_data(source)
-        feed = cls(source, [View(size=preprocessing.size)], preprocessing, device, loading=loading)
+        feed = cls(source, [View(size=preprocessing.shape)], preprocessing, device, loading=loading)
         if preprocessing.resizes_first:
             feed.loader.oversampling = EVALUATION_OVERSAMPLING
         return feed
@@ -91,23 +91,23 @@ class ImageFeed:
 
     def sweep(self, order: Sweep, augmented: bool) -> Iterator[Batch]:
         """The whole set, for methods that cluster it. A stand-in comes under the id of the file it replaces."""
-        share = self.preprocessing.centre_share
         steps = range(order.steps_per_epoch)
-        views = len(self.loader.view_sizes)
         if augmented:
             plans = (self._plan(order, step) for step in steps)
         else:
-            plans = (plan_centres(step, order.ids(step), share, views) for step in steps)
+            rules = [self.preprocessing.crop_rule(view.shape) for view in self.views for _ in range(view.count)]
+            plans = (plan_unaugmented(step, order.ids(step), rules) for step in steps)
         for crops in self.loader.crops(plans):
             yield self._batch(crops, crops.plan.ids, 0, extras=augmented)
 
     def centres(self, batch_size: int, ids: NDArray[np.int64]) -> Iterator[tuple[NDArray[np.bool_], Batch]]:
         """Unaugmented and in order, with a mask that is False where a stand-in took a bad file's place."""
-        share = self.preprocessing.centre_share
-        starts = range(0, len(ids), batch_size)
-        size = self.preprocessing.size if self.preprocessing.resizes_first else 0
-        plans = (plan_centres(0, ids[start : start + batch_size], share, size=size) for start in starts)
-        for crops in self.loader.crops(plans):
+        return self.centres_of(ids[start : start + batch_size] for start in range(0, len(ids), batch_size))
+
+    def centres_of(self, batches: Iterable[NDArray[np.int64]]) -> Iterator[tuple[NDArray[np.bool_], Batch]]:
+        """The same, given each batch's ids."""
+        rules = [self.preprocessing.crop_rule()]
+        for crops in self.loader.crops(plan_unaugmented(0, ids, rules) for ids in batches):
             yield crops.ids == crops.plan.ids, self._batch(crops, crops.ids, 0)
 
     def _plan(self, order: Order, step: int) -> StepPlan:
@@ -120,5 +120,8 @@ class ImageFeed:
         self.reader.seconds.add("augment", time.perf_counter() - self._workers.queued_seconds - started)
         sides = crops.sizes[:, [1, 0, 1, 0]].astype(np.float32)
         boxes = torch.from_numpy(crops.boxes.swapaxes(0, 1) / sides)
-        flips = torch.from_numpy(crops.plan.colours[..., FLIP] > 0)
-        return Batch(to_device(ids, self.device), stacks, seed, boxes, flips)
+        rows = crops.plan.colours
+        flips = torch.from_numpy(rows[..., FLIP] > 0)
+        vertical_flips = torch.from_numpy(rows[..., VERTICAL_FLIP] > 0)
+        turns = torch.from_numpy(rows[..., TURNS].astype(np.int64))
+        return Batch(to_device(ids, self.device), stacks, seed, boxes, flips, vertical_flips, turns)

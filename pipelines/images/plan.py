@@ -42,7 +42,7 @@ def plan_step(order: Order, views: Sequence[View], step: int, rgb: bool = True) 
     return StepPlan(step, order.ids(step), by_image, np.concatenate(rows))
 
 
-def plan_centres(step: int, ids: NDArray[np.int64], share: float, views: int = 1, size: int = 0) -> StepPlan:
-    """Unaugmented centre crops, as evaluation sees them."""
-    rules = np.tile(boxes.centre_rule(share, size), (len(ids), views, 1))
-    return StepPlan(step, ids, rules, np.zeros((views, len(ids), colours.COLUMNS), np.float32))
+def plan_unaugmented(step: int, ids: NDArray[np.int64], rules: Sequence[NDArray[np.float32]]) -> StepPlan:
+    """A view for each rule, cut alike from every image."""
+    rows = np.zeros((len(rules), len(ids), colours.COLUMNS), np.float32)
+    return StepPlan(step, ids, np.tile(rules, (len(ids), 1, 1)), rows)

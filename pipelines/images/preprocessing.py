@@ -6,15 +6,17 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from ...common.errors import UserError
 from ...common.progress import say
+from .boxes import centre_rule, whole_rule
 from .pixels import PixelFormat, describe_pixels
 from .sources import Source
 from .survey import Statistics, survey
 from .value_range import GivenRange, ValueRange
-from .views import LARGEST_VIEW
+from .views import LARGEST_VIEW, Shape
 
 _say_once = cache(say)  # a run evaluates the same sets many times
 
@@ -23,13 +25,26 @@ _say_once = cache(say)  # a run evaluates the same sets many times
 class Preprocessing:
     format: PixelFormat
     statistics: Statistics
-    size: int
+    size: int  # the shorter side of the view used for evaluation
     centre_share: float  # of the shorter side, in the view used for evaluation
     # False for weights from before sets had value ranges. They read files as they did, so that their features stay.
     measures_range: bool = True
     # Whether the centre crop is torchvision's and timm's. False for earlier weights, which crop whole source pixels.
     resizes_first: bool = True
     given: GivenRange = field(default_factory=GivenRange)  # for one command; `for_data` puts it into the format
+    aspect: float = 1.0  # the evaluation view's width over its height
+    whole_picture: bool = False  # whether that view is all of the picture, stretched to fit, and not its centre
+
+    @property
+    def shape(self) -> Shape:
+        """The evaluation view's height and width."""
+        return round(self.size / min(self.aspect, 1)), round(self.size * max(self.aspect, 1))
+
+    def crop_rule(self, shape: Shape | None = None) -> NDArray[np.float32]:
+        """How the evaluation view is cut. Training's unaugmented views have their own `shape`, cut at whole pixels."""
+        if self.whole_picture:
+            return whole_rule()
+        return centre_rule(self.centre_share, shape or self.shape, self.resizes_first and shape is None)
 
     def description(self) -> dict[str, Any]:
         """JSON, as a weights file holds it."""
@@ -47,7 +62,8 @@ class Preprocessing:
             raise ValueError("its pixel format is not one of viewmill's")
         if not len(mean) == len(std) == found.format.channels or not (np.isfinite([mean, std]).all() and std.min() > 0):
             raise ValueError("it lacks a mean and a positive deviation for each channel")
-        if not (0 < found.size <= LARGEST_VIEW and 0 < found.centre_share <= 1):
+        has_shape = 1 / LARGEST_VIEW <= found.aspect <= LARGEST_VIEW and 0 < found.size <= LARGEST_VIEW
+        if not (has_shape and max(found.shape) <= LARGEST_VIEW and 0 < found.centre_share <= 1):
             raise ValueError("its view's size or crop is out of bounds")
         return found
 
@@ -116,16 +132,16 @@ class Preprocessing:
         grey_as_rgb = channels == 3 and wanted.format.channels == 1
         if channels != wanted.format.channels and not grey_as_rgb:
             raise UserError(f"{origin} takes {self.format} images, but the data is {wanted.format}.")
-        centre_share = min(self.centre_share, 1)
+        wanted = replace(wanted, centre_share=min(self.centre_share, 1), whole_picture=self.whole_picture)
         if self.format.bits > wanted.format.bits and not grey_as_rgb:
-            return replace(wanted, centre_share=centre_share)  # statistics of measurements say nothing of photos
+            return wanted  # statistics of measurements say nothing of photos
         value_range = wanted.format.range
         statistics = self.statistics
         if value_range is not None:
             value_range = self._continued_range(value_range)
             statistics = self._statistics_in(value_range)
         pixel_format = replace(wanted.format, channels=channels, range=value_range)
-        return replace(wanted, format=pixel_format, statistics=statistics, centre_share=centre_share)
+        return replace(wanted, format=pixel_format, statistics=statistics)
 
     def _continued_range(self, measured: ValueRange) -> ValueRange:
         own = self.format.range
@@ -136,16 +152,25 @@ class Preprocessing:
 
     def card(self) -> dict[str, Any]:
         """How to prepare an image without viewmill."""
+        resized = [math.floor(side / self.centre_share) for side in self.shape]
         card = {
             "input": "(pixels / white - mean) / std, as (images, channels, height, width)",
             "channels": self.format.channels,
             "channel_order": {1: "grey", 3: "RGB"}.get(self.format.channels, "as in the files"),
             **self.statistics.for_files(self.format),
             "size": self.size,
-            "resize": math.floor(self.size / self.centre_share),  # the shorter side, before the centre is cropped
+            "resize": min(resized),  # the shorter side, before the centre is cropped
             "crop_share": self.centre_share,
             "interpolation": "bilinear, antialiased",
         }
+        if self.aspect != 1:
+            card["size"] = list(self.shape)
+            card["resize"] = resized
+            card["crop"] = "resize in proportion until the picture covers `resize`, then crop the centre to `size`"
+        if self.whole_picture:
+            card["resize"] = list(self.shape)
+            card["crop_share"] = 1.0
+            card["crop"] = "none: resize the whole picture to the height and width in `resize`"
         if self.format.main_range is not None:
             card["pixel_type"] = self.format.main_range.dtype
             card["no_data"] = self.format.main_range.no_data

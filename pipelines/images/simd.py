@@ -71,6 +71,17 @@ def store(_: Any, array: Any, position: Any, values: Any) -> Any:
 
 
 @intrinsic
+def copy_four(_: Any, source: Any, start: Any, target: Any, position: Any) -> Any:
+    """target[position : position + 4] = source[start : start + 4], as one load and one store."""
+
+    def build(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        values = builder.load(_pointer(context, builder, source, arguments[0], arguments[1], 4), align=1)
+        builder.store(values, _pointer(context, builder, target, arguments[2], arguments[3], 4), align=1)
+
+    return types.void(source, types.intp, target, types.intp), build
+
+
+@intrinsic
 def prefetch(_: Any, array: Any, position: Any) -> Any:
     """Ask for the cache line at `position`. Past the array's end it does nothing."""
 
@@ -113,3 +124,10 @@ def blend_runs(
             for tap in range(len(starts)):
                 total = add_weighted(total, weights[tap], source, starts[tap] + i)
             store(out, out_start + i, total)
+
+
+@inline
+def prefetch_run(array: NDArray[Any], start: int, length: int) -> None:
+    """Fetch what is needed next while the arithmetic runs. Waiting for memory would take a third of the time."""
+    for position in range(start, start + length, 64 // array.itemsize):
+        prefetch(array, position)

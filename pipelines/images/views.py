@@ -4,9 +4,18 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    model_validator,
+)
 
 from ...common.settings import Settings, Share
 
@@ -22,6 +31,21 @@ def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
 
 
 Range = Annotated[tuple[PositiveFloat, PositiveFloat], AfterValidator(_rising)]
+Shape = tuple[int, int]  # height and width
+Side = Annotated[int, Field(ge=2, le=LARGEST_VIEW)]
+_SIDE = TypeAdapter[int](Side)
+_SIDES = TypeAdapter[Shape](tuple[Side, Side])
+
+
+def _one_or_two_sides(size: object) -> int | Shape:
+    """Left to the union, a mistake would be reported once for each of its members."""
+    return (_SIDES if isinstance(size, list | tuple) else _SIDE).validate_python(size)
+
+
+def _stepped(side: int, scale: float) -> int:
+    step = 16 if side >= 96 else 4
+    stepped = max(round(scale * side / step), 1) * step
+    return side if scale == 1 else min(stepped, side)
 
 
 class Jitter(Settings):
@@ -49,18 +73,22 @@ class Blur(Settings):
 
 
 class View(Settings):
-    """`count` independent draws of: crop, flip, jitter, grey, blur, solarise, extra Kornia steps."""
+    """`count` independent draws of: crop, flips, turn, jitter, grey, blur, solarise, extra Kornia steps."""
 
-    size: int = Field(ge=2, le=LARGEST_VIEW)
-    """The side of the square view, in pixels."""
+    size: Annotated[int | Shape, BeforeValidator(_one_or_two_sides)]
+    """The side of a square view, or [height, width], in pixels."""
     count: PositiveInt = 1
     """The number of such views of each image."""
     area: Range = (0.08, 1.0)
     """The least and the most of the image's area that a crop covers."""
     aspect: Range = (3 / 4, 4 / 3)
-    """The least and the most ratio of a crop's width to its height."""
+    """The least and the most ratio of a crop's width to its height, as a multiple of the view's own ratio."""
     flip: Share = 0.5
     """The chance of a flip from left to right."""
+    vertical_flip: Share = 0.0
+    """The chance of a flip from top to bottom."""
+    turn: Share = 0.0
+    """The chance of a turn by 0, 1, 2 or 3 quarters, each as likely as the others."""
     jitter: Jitter = Jitter()
     """Random changes of brightness, contrast, saturation and hue."""
     grey: Share = 0.0
@@ -74,12 +102,21 @@ class View(Settings):
     kornia: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Further steps: each names a class in kornia.augmentation, and gives its arguments."""
 
+    @model_validator(mode="after")
+    def _turns_need_a_square(self) -> Self:
+        if self.turn and len(set(self.shape)) > 1:
+            raise ValueError("only a square view can take quarter turns. Use `flip` and `vertical_flip`")
+        return self
+
+    @property
+    def shape(self) -> Shape:
+        return (self.size, self.size) if isinstance(self.size, int) else self.size
+
     def scaled(self, scale: float) -> "View":
         """Smaller, in steps that suit a network's strides, and as blurred for its size."""
-        step = 16 if self.size >= 96 else 4
-        stepped = max(round(scale * self.size / step), 1) * step
-        size = self.size if scale == 1 else min(stepped, self.size)
-        sigma = tuple(each * size / self.size for each in self.blur.sigma)
+        height, width = (_stepped(side, scale) for side in self.shape)
+        size = height if height == width else (height, width)
+        sigma = tuple(each * height / self.shape[0] for each in self.blur.sigma)
         blur = self.blur.model_copy(update={"sigma": sigma})
         return self.model_copy(update={"size": size, "blur": blur})
 
@@ -106,13 +143,17 @@ class Ramp(Settings):
 class Resolution:
     """Neighbouring views of one size. They share a tensor, and so a pass through the backbone."""
 
-    size: int
+    shape: Shape
     first: int  # the number of views before this resolution
     views: tuple[View, ...]
 
     def scaled(self, scale: float) -> "Resolution":
         views = tuple(view.scaled(scale) for view in self.views)
-        return Resolution(views[0].size, self.first, views)
+        return Resolution(views[0].shape, self.first, views)
+
+    @property
+    def size(self) -> int:
+        return self.shape[0]
 
     @property
     def count(self) -> int:
@@ -125,11 +166,11 @@ class Resolution:
     @property
     def blur_radius(self) -> int:
         widest = max(view.blur.sigma[1] for view in self.views)
-        return min(math.ceil(BLUR_RADIUS_IN_SIGMAS * widest), self.size - 1)
+        return min(math.ceil(BLUR_RADIUS_IN_SIGMAS * widest), min(self.shape) - 1)
 
 
 def by_resolution(views: Iterable[View]) -> list[Resolution]:
     resolutions: list[Resolution] = []
-    for size, group in groupby(views, key=lambda view: view.size):
-        resolutions.append(Resolution(size, sum(earlier.count for earlier in resolutions), tuple(group)))
+    for shape, group in groupby(views, key=lambda view: view.shape):
+        resolutions.append(Resolution(shape, sum(earlier.count for earlier in resolutions), tuple(group)))
     return resolutions

@@ -1,5 +1,6 @@
 """From raw crops to normalised views, on the device."""
 
+import math
 from functools import partial
 from typing import Literal
 
@@ -39,7 +40,7 @@ class Augment:
         self._device = device
         self._dtype = dtype
         self._blurs = any(view.blur.p for view in resolution.views)
-        self._view_values = resolution.size**2 * pixel_format.channels
+        self._view_values = math.prod(resolution.shape) * pixel_format.channels
         self._views_at_once = max(VALUES_AT_ONCE // self._view_values, 1)
         self._fused = backend == "fused" and (device.type == "cpu" or uses_triton(device))
         self._workers = workers or Workers()
@@ -51,10 +52,10 @@ class Augment:
         if any(view.kornia for view in resolution.views):
             from .portable import extra_steps
 
-            self._extras = [extra_steps(view.kornia, pixel_format.channels, view.size) for view in resolution.views]
+            self._extras = [extra_steps(view.kornia, pixel_format.channels, view.shape) for view in resolution.views]
 
     def __call__(self, crops: Tensor, rows: NDArray[np.float32], extras: bool = True) -> Tensor:
-        """(views, images, size, size, channels) in; (views × images, channels, size, size) out, channels last."""
+        """(views, images, height, width, channels) in; (views × images, channels, height, width) out, channels last."""
         counts = [view.count * crops.shape[1] for view in self._resolution.views]
         recipes = np.repeat(np.arange(len(counts)), counts) if extras and self._extras else None
         crops = crops.flatten(0, 1)

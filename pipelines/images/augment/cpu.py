@@ -10,7 +10,6 @@ from ..colours import (
     AMOUNTS,
     BRIGHTNESS,
     CONTRAST,
-    FLIP,
     HUE,
     LUMA,
     NEGLIGIBLE_SIGMAS,
@@ -20,7 +19,8 @@ from ..colours import (
     SLOTS,
     SOLARISE,
 )
-from ..simd import blend_runs, prefetch
+from ..simd import blend_runs, prefetch_run
+from .orient import is_transposed, mirrorings, transpose
 
 Floats = NDArray[np.float32]
 f32 = np.float32  # a bare literal would widen the arithmetic to float64
@@ -101,14 +101,14 @@ def _pixel(packed: NDArray[Any], x: int, level_size: Any) -> Any:
 
 
 @inner_kernel
-def _unpack(packed: NDArray[Any], level_size: Any, flip: bool, planes: Floats, start: int, size: int) -> None:
+def _unpack(packed: NDArray[Any], level_size: Any, flip: bool, planes: Floats, start: int, width: int) -> None:
     """One row, from interleaved integers to planes."""
     channels = len(planes)
-    last = np.uint64(size - 1)
+    last = np.uint64(width - 1)
     if channels != 3:
         for channel in range(channels):
             line = planes[channel, start:]
-            for x in range(size):
+            for x in range(width):
                 line[last - np.uint64(x) if flip else np.uint64(x)] = level_size * f32(packed[channels * x + channel])
         return
     # With the stride and the direction known when compiling, LLVM vectorises these.
@@ -116,11 +116,11 @@ def _unpack(packed: NDArray[Any], level_size: Any, flip: bool, planes: Floats, s
     green = planes[1, start:]
     blue = planes[2, start:]
     if flip:
-        for x in range(size):
+        for x in range(width):
             at = last - np.uint64(x)
             red[at], green[at], blue[at] = _pixel(packed, x, level_size)
     else:
-        for x in range(size):
+        for x in range(width):
             red[x], green[x], blue[x] = _pixel(packed, x, level_size)
 
 
@@ -154,7 +154,8 @@ def _blur_and_pack(
 ) -> None:
     """Separable, with reflected borders. Each row is finished at once, so that writing overlaps the next one's sums."""
     shifts, starts, weights, tall, line = scratch
-    channels, size = line.shape
+    channels, width = line.shape
+    height = planes.shape[1] // width
     radius = min(len(shifts) // 2, int(NEGLIGIBLE_SIGMAS * sigma + 0.5))
     shifts = shifts[: 2 * radius + 1]
     starts = starts[: 2 * radius + 1]
@@ -164,25 +165,18 @@ def _blur_and_pack(
         total += weights[tap]
     for tap in shifts:
         weights[tap] /= total
-    for y in range(size):
+    for y in range(height):
         for tap in range(len(shifts)):
-            starts[tap] = (size - 1 - abs(size - 1 - abs(y + tap - radius))) * size
+            starts[tap] = (height - 1 - abs(height - 1 - abs(y + tap - radius))) * width
         for channel in range(channels):
-            _prefetch_run(out, (y * channels + channel) * size, size)
-            blend_runs(planes[channel], starts, weights, size, tall[channel], radius)
+            prefetch_run(out, (y * channels + channel) * width, width)
+            blend_runs(planes[channel], starts, weights, width, tall[channel], radius)
             for x in range(1, radius + 1):
                 tall[channel, radius - x] = tall[channel, radius + x]
-                tall[channel, radius + size - 1 + x] = tall[channel, radius + size - 1 - x]
+                tall[channel, radius + width - 1 + x] = tall[channel, radius + width - 1 - x]
         for channel in range(channels):
-            blend_runs(tall[channel], shifts, weights, size, line[channel], 0)
-        _pack(line, 0, size, fold, gain, bias, out[y * size * channels :])
-
-
-@inline
-def _prefetch_run(array: NDArray[Any], start: int, length: int) -> None:
-    """Fetch what is needed next while the arithmetic runs. Waiting for memory would take a third of the time."""
-    for position in range(start, start + length, 64 // array.itemsize):
-        prefetch(array, position)
+            blend_runs(tall[channel], shifts, weights, width, line[channel], 0)
+        _pack(line, 0, width, fold, gain, bias, out[y * width * channels :])
 
 
 @inner_kernel
@@ -197,9 +191,11 @@ def _colour_view(
     out: Floats,
 ) -> None:
     area = planes.shape[1]
-    channels, size = scratch[-1].shape
-    strip = max(STRIP_PIXELS // size, 1) * size
+    channels, width = scratch[-1].shape
+    strip = max(STRIP_PIXELS // width, 1) * width
     fold = f32(1) if row[SOLARISE] else f32(3)
+    mirrors, upends = mirrorings(row)
+    ahead = -4 * width if upends else 4 * width
     # Contrast needs the mean of what comes before it, which splits the chain into two sweeps.
     split = 0
     luma = 0.0
@@ -209,11 +205,12 @@ def _colour_view(
         for start in range(0, area, strip):
             stop = min(start + strip, area)
             if not row[SIGMA] and (sweep == 1 or split == SLOTS):
-                _prefetch_run(out, stop * channels, (stop - start) * channels)
+                prefetch_run(out, stop * channels, (stop - start) * channels)
             if sweep == 0:
-                for left in range(start, stop, size):
-                    _prefetch_run(pixels, (left + 4 * size) * channels, size * channels)
-                    _unpack(pixels[left * channels :], level_size, row[FLIP] > 0, planes, left, size)
+                for left in range(start, stop, width):
+                    source = area - width - left if upends else left
+                    prefetch_run(pixels, (source + ahead) * channels, width * channels)
+                    _unpack(pixels[source * channels :], level_size, mirrors, planes, left, width)
                 _apply_slots(planes, start, stop, row, 0, split, f32(0))
             else:
                 _apply_slots(planes, start, stop, row, split, SLOTS, f32(luma / area))
@@ -245,17 +242,20 @@ def colour_views(
     first: int,
     last: int,
 ) -> None:
-    """Colour crops[first:last] into `out`. Both are (views, size, size, channels)."""
-    _, size, _, channels = crops.shape
+    """Colour crops[first:last] into `out`. Both are (views, height, width, channels)."""
+    _, height, width, channels = crops.shape
     taps = 2 * radius + 1
-    planes = _aligned(channels, size * size)
-    line = _aligned(channels, size)
+    planes = _aligned(channels, height * width)
+    line = _aligned(channels, width)
     shifts = np.arange(taps)
     starts = np.arange(taps)
     weights = np.empty(taps, f32)
-    tall = np.empty((channels, size + taps), f32)
+    tall = np.empty((channels, width + taps), f32)
     scratch = (shifts, starts, weights, tall, line)
+    transposed = np.empty(height * width * channels, crops.dtype)
     for view in range(first, last):
-        _colour_view(
-            crops[view].reshape(-1), rows[view], f32(1 / white), planes, scratch, gain, bias, out[view].reshape(-1)
-        )
+        pixels = crops[view].reshape(-1)
+        if is_transposed(rows[view]):
+            transpose(pixels, width, channels, transposed)
+            pixels = transposed
+        _colour_view(pixels, rows[view], f32(1 / white), planes, scratch, gain, bias, out[view].reshape(-1))

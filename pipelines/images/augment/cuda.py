@@ -19,6 +19,8 @@ CONTRAST = tl.constexpr(colours.CONTRAST)
 SATURATION = tl.constexpr(colours.SATURATION)
 HUE = tl.constexpr(colours.HUE)
 FLIP = tl.constexpr(colours.FLIP)
+VERTICAL_FLIP = tl.constexpr(colours.VERTICAL_FLIP)
+TURNS = tl.constexpr(colours.TURNS)
 SIGMA = tl.constexpr(colours.SIGMA)
 SOLARISE = tl.constexpr(colours.SOLARISE)
 OPERATIONS = tl.constexpr(colours.OPERATIONS)
@@ -78,6 +80,22 @@ def _load_pixels(crops, at, wanted, level_size, CHANNELS: tl.constexpr):
 
 
 @triton.jit
+def _source_pixel(pixel, row, height, width):
+    """Which pixel of the crop lands here, once it is flipped and turned. Only a square is turned."""
+    turns = tl.load(row + TURNS)
+    y = pixel // width
+    x = pixel % width
+    y = tl.where((turns == 1) | (turns == 2), height - 1 - y, y)
+    x = tl.where(turns >= 2, width - 1 - x, x)
+    is_transposed = (turns == 1) | (turns == 3)
+    line = tl.where(is_transposed, x, y)
+    column = tl.where(is_transposed, y, x)
+    line = tl.where(tl.load(row + VERTICAL_FLIP) > 0, height - 1 - line, line)
+    column = tl.where(tl.load(row + FLIP) > 0, width - 1 - column, column)
+    return line * width + column
+
+
+@triton.jit
 def _finish(value, at, band, wanted, row, gain, bias, out):
     value = tl.where(tl.load(row + SOLARISE) > 0, tl.minimum(value, 1 - value), value)
     value = value * tl.load(gain + band) + tl.load(bias + band)
@@ -85,11 +103,10 @@ def _finish(value, at, band, wanted, row, gain, bias, out):
 
 
 @triton.jit
-def luma_kernel(crops, rows, sums, size, level_size, CHANNELS: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr):
+def luma_kernel(crops, rows, sums, length, level_size, CHANNELS: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr):
     """Each block's share of the mean that contrast blends towards."""
     view = tl.program_id(0).to(tl.int64)
     row = rows + view * COLUMNS
-    length = size * size * CHANNELS
     slots = _contrast_slot(row)
     if slots < SLOTS:
         at = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)) * STEP
@@ -108,22 +125,21 @@ def shade_kernel(
     bias,
     sharp,
     out,
-    size,
+    height,
+    width,
     level_size,
     CHANNELS: tl.constexpr,
     STEP: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Flip and colour. A view that is to be blurred goes to `sharp`; any other is finished here."""
+    """Flip, turn and colour. A view that is to be blurred goes to `sharp`; any other is finished here."""
     view = tl.program_id(0).to(tl.int64)
     row = rows + view * COLUMNS
-    length = size * size * CHANNELS
+    length = height * width * CHANNELS
     at = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)) * STEP
     wanted = at < length
-    mirrored = at + (size - 1 - 2 * (at // CHANNELS % size)) * CHANNELS
-    r, g, b = _load_pixels(
-        crops + view * length, tl.where(tl.load(row + FLIP) > 0, mirrored, at), wanted, level_size, CHANNELS
-    )
+    source = _source_pixel(at // CHANNELS, row, height, width) * CHANNELS + at % CHANNELS
+    r, g, b = _load_pixels(crops + view * length, source, wanted, level_size, CHANNELS)
     r, g, b = _apply_slots(r, g, b, row, SLOTS, tl.load(means + view))
     for channel in tl.static_range(STEP):
         unless_red = g if channel == 1 else b
@@ -142,7 +158,8 @@ def blur_kernel(
     gain,
     bias,
     out,
-    size,
+    height,
+    width,
     radius,
     CHANNELS: tl.constexpr,
     DOWN: tl.constexpr,
@@ -151,26 +168,27 @@ def blur_kernel(
 ):
     """One direction of the blur, with reflected borders. The pass down also finishes the view."""
     view = tl.program_id(0).to(tl.int64)
-    blocks = tl.cdiv(size * CHANNELS, BLOCK)
+    blocks = tl.cdiv(width * CHANNELS, BLOCK)
     row = rows + view * COLUMNS
-    pitch = size * CHANNELS
+    pitch = width * CHANNELS
     sigma = tl.load(row + SIGMA)
     if sigma > 0:
         line = (tl.program_id(1) // blocks * LINES + tl.arange(0, LINES))[:, None]
         along = (tl.program_id(1) % blocks * BLOCK + tl.arange(0, BLOCK))[None, :]
         at = line * pitch + along
-        wanted = (line < size) & (along < pitch)
+        wanted = (line < height) & (along < pitch)
         position = line if DOWN else along // CHANNELS
+        last = (height if DOWN else width) - 1
         reach = tl.minimum((sigma * NEGLIGIBLE_SIGMAS + 0.5).to(tl.int32), radius)
         total = tl.zeros((LINES, BLOCK), tl.float32)
         weights = tl.zeros((), tl.float32)
-        source += view * size * pitch
+        source += view * height * pitch
         for shift in range(-reach, reach + 1):
             weight = tl.exp(-0.5 / (sigma * sigma) * shift * shift)
-            moved = size - 1 - tl.abs(size - 1 - tl.abs(position + shift)) - position
+            moved = last - tl.abs(last - tl.abs(position + shift)) - position
             total += weight * tl.load(source + (at + moved * (pitch if DOWN else CHANNELS)), wanted, other=0)
             weights += weight
-        out += view * size * pitch
+        out += view * height * pitch
         if DOWN:
             _finish(total * (1 / weights), at, along % CHANNELS, wanted, row, gain, bias, out)
         else:
@@ -180,21 +198,23 @@ def blur_kernel(
 def colour_views(
     crops: Tensor, rows: Tensor, white: int, radius: int | None, gain: Tensor, bias: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """Colour `crops` (views, size, size, channels). `radius` is None where the recipe never blurs."""
-    views, size, _, channels = crops.shape
-    length = size * size * channels
+    """Colour `crops` (views, height, width, channels). `radius` is None where the recipe never blurs."""
+    views, height, width, channels = crops.shape
+    length = height * width * channels
     step = 3 if channels == 3 else 1
     block = PIXELS_PER_PROGRAM
     grid = views, triton.cdiv(length, step * block)
     sums = rows.new_zeros(grid)
-    luma_kernel[grid](crops, rows, sums, size, 1 / white, channels, step, block)
+    luma_kernel[grid](crops, rows, sums, length, 1 / white, channels, step, block)
 
     out = torch.empty_like(crops, dtype=dtype)
     sharp = rows.new_empty(1 if radius is None else crops.numel())
-    shade_kernel[grid](crops, rows, sums.sum(1), gain, bias, sharp, out, size, 1 / white, channels, step, block)
+    shade_kernel[grid](
+        crops, rows, sums.sum(1), gain, bias, sharp, out, height, width, 1 / white, channels, step, block
+    )
     if radius is not None:
-        grid = views, triton.cdiv(size, BLUR_TILE[0]) * triton.cdiv(size * channels, BLUR_TILE[1])
+        grid = views, triton.cdiv(height, BLUR_TILE[0]) * triton.cdiv(width * channels, BLUR_TILE[1])
         across = torch.empty_like(sharp)
-        blur_kernel[grid](sharp, rows, gain, bias, across, size, radius, channels, False, *BLUR_TILE)
-        blur_kernel[grid](across, rows, gain, bias, out, size, radius, channels, True, *BLUR_TILE)
+        blur_kernel[grid](sharp, rows, gain, bias, across, height, width, radius, channels, False, *BLUR_TILE)
+        blur_kernel[grid](across, rows, gain, bias, out, height, width, radius, channels, True, *BLUR_TILE)
     return out

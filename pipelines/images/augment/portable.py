@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ....common.devices import to_device
 from ....common.errors import UserError
 from .. import colours
+from ..views import Shape
 
 # These are the ones that agree with torchvision; the plainly named functions do not.
 ADJUSTMENTS: dict[int, Callable[[Tensor, Tensor], Tensor]] = {
@@ -25,7 +26,7 @@ ADJUSTMENTS: dict[int, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def colour_views(crops: Tensor, rows: NDArray[np.float32], white: int, radius: int) -> Tensor:
-    """From (views, size, size, channels) integers to (views, channels, size, size) floats in [0, 1]."""
+    """From (views, height, width, channels) integers to (views, channels, height, width) floats in [0, 1]."""
     images = crops.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format) / white
 
     def apply(change: Callable[[Tensor, Tensor], Tensor], where: NDArray[Any], amounts: NDArray[Any]) -> None:
@@ -39,9 +40,14 @@ def colour_views(crops: Tensor, rows: NDArray[np.float32], white: int, radius: i
         return kornia.filters.gaussian_blur2d(subset, 2 * radius + 1, sigma[:, None].expand(-1, 2))
 
     flip = rows[:, colours.FLIP]
+    vertical_flip = rows[:, colours.VERTICAL_FLIP]
+    turns = rows[:, colours.TURNS]
     sigma = rows[:, colours.SIGMA]
     solarise = rows[:, colours.SOLARISE]
     apply(lambda subset, _: kornia.geometry.hflip(subset), flip, flip)
+    apply(lambda subset, _: kornia.geometry.vflip(subset), vertical_flip, vertical_flip)
+    for quarters in (1, 2, 3):
+        apply(lambda subset, _: subset.rot90(1, (2, 3)), turns >= quarters, turns)
     for slot in range(colours.SLOTS):
         for operation, adjust in ADJUSTMENTS.items():
             apply(adjust, rows[:, colours.OPERATIONS + slot] == operation, rows[:, colours.AMOUNTS + slot])
@@ -50,10 +56,10 @@ def colour_views(crops: Tensor, rows: NDArray[np.float32], white: int, radius: i
     return images
 
 
-def extra_steps(steps: dict[str, dict[str, Any]], channels: int, size: int) -> nn.Sequential:
+def extra_steps(steps: dict[str, dict[str, Any]], channels: int, shape: Shape) -> nn.Sequential:
     """Build a recipe's further Kornia augmentations, and try each once, so that a mistake shows before training."""
     built = nn.Sequential()
-    trial = torch.full((2, channels, size, size), 0.5)
+    trial = torch.full((2, channels, *shape), 0.5)
     for name, arguments in steps.items():
         kind = getattr(kornia.augmentation, name, None)
         if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
@@ -61,11 +67,11 @@ def extra_steps(steps: dict[str, dict[str, Any]], channels: int, size: int) -> n
         tupled = {key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()}
         always = tupled | {"p": 1.0} if "p" in tupled else tupled
         try:
-            built.append(kind(**tupled))
             with torch.random.fork_rng(devices=[]):
-                shape = kind(**always)(trial).shape
+                built.append(kind(**tupled))
+                made = kind(**always)(trial).shape
         except Exception as error:  # Kornia refuses arguments through many types
             raise UserError(f"The Kornia step {name} fails on {channels}-channel views: {error}") from error
-        if shape != trial.shape:
-            raise UserError(f"The Kornia step {name} changes the size of a view, to {tuple(shape[1:])}.")
+        if made != trial.shape:
+            raise UserError(f"The Kornia step {name} changes the size of a view, to {tuple(made[1:])}.")
     return built

@@ -94,7 +94,7 @@ def resize_box(picture: NDArray[Any], box: NDArray[np.float32], out: NDArray[Any
 
 @fast_kernel
 def resize_views(picture: NDArray[Any], boxes: NDArray[np.float32], out: NDArray[Any], place: int) -> None:
-    """Fill one image's column of `out`, which is (views, images, size, size, channels)."""
+    """Fill one image's column of `out`, which is (views, images, height, width, channels)."""
     for view in range(len(boxes)):
         resize_box(picture, boxes[view], out[view, place])
 

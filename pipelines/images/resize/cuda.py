@@ -24,7 +24,17 @@ def _tap_weight(position, centre, reach, limit):
 
 @triton.jit
 def resize_kernel(
-    store, layout, boxes, out, images, views, size, CHANNELS: tl.constexpr, BANDS: tl.constexpr, BLOCK: tl.constexpr
+    store,
+    layout,
+    boxes,
+    out,
+    images,
+    views,
+    out_height,
+    out_width,
+    CHANNELS: tl.constexpr,
+    BANDS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     crop = tl.program_id(0)
     image = crop % images
@@ -36,9 +46,12 @@ def resize_kernel(
 
     pixel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     band = tl.arange(0, BANDS)[None, :]
-    wanted = (pixel < size * size)[:, None] & (band < CHANNELS)
-    across, reach_x, left, columns = _filter_window(tl.load(box), tl.load(box + 2), width, pixel % size, size)
-    down, reach_y, top, rows = _filter_window(tl.load(box + 1), tl.load(box + 3), height, pixel // size, size)
+    area = out_height * out_width
+    y = pixel // out_width
+    x = pixel % out_width
+    wanted = (pixel < area)[:, None] & (band < CHANNELS)
+    across, reach_x, left, columns = _filter_window(tl.load(box), tl.load(box + 2), width, x, out_width)
+    down, reach_y, top, rows = _filter_window(tl.load(box + 1), tl.load(box + 3), height, y, out_height)
 
     total = tl.zeros((BLOCK, BANDS), tl.float32)
     weights = tl.zeros((BLOCK,), tl.float32)
@@ -51,14 +64,13 @@ def resize_kernel(
             total += weight[:, None] * values.to(tl.float32)
             weights += weight
     rounded = (total / tl.maximum(weights, 1e-9)[:, None] + 0.5).to(tl.int32)
-    target = out + (crop.to(tl.int64) * size * size + pixel[:, None]) * CHANNELS + band
+    target = out + (crop.to(tl.int64) * area + pixel[:, None]) * CHANNELS + band
     tl.store(target, rounded.to(out.dtype.element_ty), wanted)
 
 
 def resize_stored(store: Tensor, layout: Tensor, boxes: Tensor, out: Tensor) -> None:
-    """Fill `out` (views, images, size, size, channels) from `boxes` (images, views, 4)."""
-    views, images, size, _, channels = out.shape
-    grid = views * images, triton.cdiv(size * size, PIXELS_PER_PROGRAM)
-    resize_kernel[grid](
-        store, layout, boxes, out, images, views, size, channels, triton.next_power_of_2(channels), PIXELS_PER_PROGRAM
-    )
+    """Fill `out` (views, images, height, width, channels) from `boxes` (images, views, 4)."""
+    views, images, height, width, channels = out.shape
+    grid = views * images, triton.cdiv(height * width, PIXELS_PER_PROGRAM)
+    bands = triton.next_power_of_2(channels)
+    resize_kernel[grid](store, layout, boxes, out, images, views, height, width, channels, bands, PIXELS_PER_PROGRAM)
