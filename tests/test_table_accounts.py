@@ -2,8 +2,10 @@
 
 import gzip
 import json
+import random
 import shutil
 
+import numpy as np
 import pytest
 
 from held_support import write_tu
@@ -12,6 +14,7 @@ from viewmill.common.errors import UserError
 from viewmill.pipelines.graphs.files import read_graphs
 from viewmill.pipelines.images.sources.listing import open_listing, read_folder_labels
 from viewmill.pipelines.interactions.files import read_pairs
+from viewmill.pipelines.tables.names import repeats
 from viewmill.pipelines.text.files import TextFile
 
 PAIRS = [("1", "10"), ("1", "11"), ("2", "10"), ("3", "12")]
@@ -64,6 +67,18 @@ def test_pairs_and_the_rows_that_are_left_out(saved, text, dropped):
     file = read_pairs(saved(text))
     assert file.pairs.tolist() == PAIRS
     assert left_out(file.account) == dropped
+
+
+@pytest.mark.parametrize("scale", [1, 2**56])
+def test_only_later_copies_of_a_key_are_repeats(scale):
+    keys = random.Random(0).choices(range(100), k=300)
+    assert repeats(scale * np.array(keys)).tolist() == [key in keys[:row] for row, key in enumerate(keys)]
+
+
+def test_an_id_is_one_however_its_accents_are_stored_and_lookalikes_are_named(saved):
+    file = read_pairs(saved("\u00c5sa,plum\nA\u030asa,PLUM\n"))
+    assert file.pairs.tolist() == [("\u00c5sa", "plum"), ("\u00c5sa", "PLUM")]
+    assert "'PLUM' and 'plum' look alike" in file.account.describe("pairs")
 
 
 def test_ratings_take_a_threshold_and_the_account_says_what_counts(saved):

@@ -21,10 +21,17 @@ def numbered(cells: Sequence[Hashable], names: Sequence[Hashable]) -> Numbers:
 
 def repeats(keys: Numbers) -> Mask:
     """True where the same key has come before. No key is negative."""
-    order = keys.argsort()  # several times as fast as the stable sort that np.unique needs for this
-    runs = np.flatnonzero(np.diff(keys[order], prepend=-1))
-    repeated = np.ones(len(keys), bool)
-    repeated[np.minimum.reduceat(order, runs)] = False
+    row_bits = len(keys).bit_length()
+    if int(keys.max(initial=0)).bit_length() + row_bits > 63:
+        keys = np.unique(keys, return_inverse=True)[1]
+    # With each row's number in its key's low bits, a plain sort does the work of a stable argsort, and much faster.
+    packed = keys << row_bits
+    packed += np.arange(len(keys))
+    packed.sort()
+    rising = packed >> row_bits
+    later_copies = packed[1:][rising[1:] == rising[:-1]]
+    repeated = np.zeros(len(keys), bool)
+    repeated[later_copies % (1 << row_bits)] = True
     return repeated
 
 
@@ -65,10 +72,6 @@ class Names:
     def among(self, names: Sequence[str]) -> Numbers:
         """Each row's place among other names, or −1."""
         return numbered(self.distinct, names)[self.codes]
-
-    def where(self, flags: Sequence[bool]) -> Mask:
-        """From a flag for each distinct name, one for each row."""
-        return np.array(flags, bool)[self.codes]
 
     def lookalikes(self) -> str | None:
         """A note, if two names differ only in letter case, in the width of their letters, or by a full stop."""

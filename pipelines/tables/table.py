@@ -138,7 +138,8 @@ class Table:
         spellings = _plain_spellings(names.distinct)
         if spellings != names.distinct:
             names = Names.of(spellings).at(names.codes)
-        self.refuse(names.where(["\n" in name for name in names.distinct]), f"a quote runs on past the {what}")
+        broken = [code for code, name in enumerate(names.distinct) if "\n" in name]
+        self.refuse(np.isin(names.codes, broken), f"a quote runs on past the {what}")
         if as_written:
             self.refuse_rewritten(names, what)
         return names
@@ -170,6 +171,8 @@ class Table:
 
 def _plain_spellings(names: list[str]) -> list[str]:
     """Without a spreadsheet's apostrophe. A name whose accents are stored in two ways gets one of them."""
+    if "".join(names).isascii():
+        return list(map(unescaped, names))
     known = set(names)
     composed = (normalize("NFC", name) for name in names)
     return [unescaped(other if other in known else name) for name, other in zip(names, composed, strict=True)]
