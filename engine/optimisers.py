@@ -83,14 +83,16 @@ class Continuing(Settings):
 
 def learning_rate(settings: Optimising, setup: Setup, step: int) -> float:
     peak = settings.lr * (setup.batch_size / REFERENCE_BATCH) ** BATCH_POWERS[settings.scaling]
-    asked = max(settings.warmup_epochs * setup.steps_per_epoch, settings.warmup_share * setup.steps)
-    warmup = int(min(asked, LONGEST_WARMUP_SHARE * setup.steps))
+    steps = setup.steps - setup.first_step
+    step -= setup.first_step
+    asked = max(settings.warmup_epochs * setup.steps_per_epoch, settings.warmup_share * steps)
+    warmup = int(min(asked, LONGEST_WARMUP_SHARE * steps))
     if step >= warmup and settings.schedule == "steps":
-        return peak * settings.drop ** sum(step >= round(share * setup.steps) for share in settings.milestones)
+        return peak * settings.drop ** sum(step >= round(share * steps) for share in settings.milestones)
     if step >= warmup and settings.per_epoch:
         step = max(step - step % setup.steps_per_epoch, warmup)
     decay = DECAYS.get(settings.schedule, cosine)
-    return peak * warmup_then_decay(step, setup.steps, warmup, settings.first_share, settings.final_share, decay)
+    return peak * warmup_then_decay(step, steps, warmup, settings.first_share, settings.final_share, decay)
 
 
 def weight_decay(settings: Optimising, setup: Setup, step: int) -> float:
@@ -101,7 +103,11 @@ def weight_decay(settings: Optimising, setup: Setup, step: int) -> float:
 def _parameter_groups(method: Method, settings: Optimising, backbone_share: float) -> list[dict[str, Any]]:
     """Each group has its `share` of the rate. Those that `adapt` get weight decay and LARS."""
     parts = {method.backbone: {"share": backbone_share}} | method.optimiser_settings()
-    overrides = {parameter: own for part, own in parts.items() for parameter in part.parameters()}
+    overrides = {
+        parameter: own
+        for part, own in parts.items()
+        for parameter in (part.parameters() if isinstance(part, torch.nn.Module) else [part])
+    }
     groups: dict[tuple[Any, ...], dict[str, Any]] = {}
     for parameter in method.parameters():
         if parameter.requires_grad:

@@ -106,7 +106,7 @@ class Stepper:
     @property
     def _head_steps(self) -> int:
         """The first steps, in which a pretrained backbone stays as it is."""
-        if self._continuing is None:
+        if self._continuing is None or self.method.setup.first_step:
             return 0
         usual = min(math.ceil(self.method.setup.steps / 5), LONGEST_HEAD_WARMUP)
         return usual if self._continuing.head_steps is None else self._continuing.head_steps

@@ -15,6 +15,7 @@ from ..models.encoders.base import Encoder
 from ..pipelines.batch import Batch
 from .ops.precision import widened
 
+Part = nn.Module | nn.Parameter
 KindOfEncoder = TypeVar("KindOfEncoder", bound=Encoder)
 # A longer queue would often hold an image's own earlier key among its negatives.
 LONGEST_QUEUE_SHARE = 0.25
@@ -25,22 +26,26 @@ class MethodConfig(Settings):
     """The method: the name of its file in `methods/`."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Setup:
     """What a method may know of the run."""
 
     samples: int  # in the data set
     batch_size: int  # over all ranks
-    steps: int
+    steps: int  # a timed run revises it, so read it when it is needed
     views: tuple[int, ...] = (2,)  # the number of views in each of the batch's stacks
     # One pass over this rank's share of the data: in training views, or with False in the evaluation view.
     sweep: Callable[[int, bool], Iterator[Batch]] | None = None
     labels: Tensor | None = None  # by sample id, −1 where unknown; only semi-supervised methods read them
     encoder: Encoder | None = None  # the backbone with its preprocessing or vocabulary
+    first_step: int = 0  # where a finished run was taken further; state kept by sample id starts afresh there
 
     @property
     def steps_per_epoch(self) -> int:
         return self.samples // self.batch_size
+
+    def starts_epoch(self, step: int) -> bool:
+        return step == self.first_step or step % self.steps_per_epoch == 0
 
     def queue_length(self, wanted: int) -> int:
         return max(min(wanted, int(LONGEST_QUEUE_SHARE * self.samples)), 1)
@@ -118,7 +123,7 @@ class Method(nn.Module):
     def after_update(self, step: int) -> None:
         """After the optimiser. The place to move an EMA copy."""
 
-    def optimiser_settings(self) -> dict[nn.Module, dict[str, float]]:
+    def optimiser_settings(self) -> dict[Part, dict[str, float]]:
         """For parts that differ from the recipe's optimiser: their `share` of the rate, or their `momentum`."""
         return {}
 

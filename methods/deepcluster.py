@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..models.backbone import Backbone
 from ..pipelines.batch import Batch
-from .base import Method, MethodConfig, Output, Setup
+from .base import Method, MethodConfig, Output, Part, Setup
 from .ops import kmeans, whiten
 from .parts.labelling import PseudoLabels, step_generator
 
@@ -34,7 +34,7 @@ class DeepCluster(Method):
         self.register_buffer("balance", torch.ones(config.clusters))
 
     def before_step(self, step: int) -> None:
-        if step % self.setup.steps_per_epoch:
+        if not self.setup.starts_epoch(step):
             return
         config = self.config
         generator = step_generator(step)
@@ -52,9 +52,9 @@ class DeepCluster(Method):
         return 4 * self.setup.samples * (self.backbone.width + self.config.components)
 
     def restarted(self, step: int) -> Iterable[nn.Parameter]:
-        return () if step % self.setup.steps_per_epoch else self.classifier.parameters()
+        return self.classifier.parameters() if self.setup.starts_epoch(step) else ()
 
-    def optimiser_settings(self) -> dict[nn.Module, dict[str, float]]:
+    def optimiser_settings(self) -> dict[Part, dict[str, float]]:
         return {self.classifier: {"momentum": 1e-12}}  # none; fused SGD refuses a buffer together with exactly 0
 
     def forward(self, batch: Batch) -> Output:

@@ -51,9 +51,9 @@ class DeepClusterV2(Method):
         return embeddings.unflatten(0, (-1, len(batch))).transpose(0, 1)
 
     def before_step(self, step: int) -> None:
-        if step == 0:  # the steps keep the banks fresh from here on, and no row is ever empty
+        if step == self.setup.first_step:  # the steps keep the banks fresh from here on, and no row is ever empty
             self.banks.copy_(self.encode_all(lambda batch: self.embed(batch)[:, :BANKS], step, augmented=True))
-        if step % self.setup.steps_per_epoch == 0:
+        if self.setup.starts_epoch(step):
             generator = step_generator(step)
             found = [self._cluster(head, generator) for head in range(self.config.heads)]
             self.labels.replace([each.labels for each in found])

@@ -11,7 +11,7 @@ from ..common.settings import Share
 from ..models.backbone import Backbone, momentum_copy
 from ..models.heads import small_weights
 from ..pipelines.batch import Batch
-from .base import Method, MethodConfig, Output, Setup
+from .base import Method, MethodConfig, Output, Part, Setup
 from .ops import annealed_momentum, full_precision, gather, momentum_update, swapped_loss, unit
 
 GLOBAL_VIEWS = 2
@@ -59,6 +59,8 @@ class DINO(Method):
         """Score and save the teacher, as the authors do, and not the student."""
         centre_momentum: Share = 0.9
         """The EMA momentum of the centre that is taken from the teacher's output."""
+        prototype_share: Share = 1.0
+        """The share of the learning rate that the prototypes get."""
         frozen_epochs: NonNegativeFloat = 1
         """The first epochs, in which the prototypes stay as they are."""
 
@@ -92,6 +94,9 @@ class DINO(Method):
             return self.config.momentum
         largeness = (self.setup.batch_size - SMALL_BATCH) / (LARGE_BATCH - SMALL_BATCH)
         return linear(self.config.small_batch_momentum, self.config.momentum, min(max(largeness, 0), 1))
+
+    def optimiser_settings(self) -> dict[Part, dict[str, float]]:
+        return {self.head.prototypes: {"share": self.config.prototype_share}}
 
     def phase(self, step: int) -> bool:
         return self._is_frozen(step)

@@ -14,7 +14,7 @@ from ..common.settings import Share
 from ..models.backbone import Backbone
 from ..models.encoders.images import ImageEncoder
 from ..pipelines.batch import Batch
-from .base import Method, MethodConfig, Output, Setup
+from .base import Method, MethodConfig, Output, Part, Setup
 from .ops.precision import widened
 from .parts.decoder import Decoder
 
@@ -62,7 +62,7 @@ class Inpainting(Method):
         self.decoder = Decoder(config.hidden, config.hidden, channels, config.stages)
         self.critic = _critic(channels) if config.adversarial else None
 
-    def optimiser_settings(self) -> dict[nn.Module, dict[str, float]]:
+    def optimiser_settings(self) -> dict[Part, dict[str, float]]:
         return {self.critic: {"share": 0.1}} if self.critic else {}
 
     def masks(self, batch: Batch) -> tuple[Tensor, Tensor, slice]:

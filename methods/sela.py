@@ -39,12 +39,14 @@ class SeLa(Method):
         super().__init__(config, backbone, setup)
         self.heads = nn.Linear(backbone.width, config.heads * config.clusters)
         self.labels = PseudoLabels(setup.samples, config.clusters, config.heads)
-        span = setup.steps + 1.01 * setup.steps_per_epoch
-        last = max(config.relabellings - 1, 1)
-        self.relabel_steps = {int(span * (number / last) ** config.spacing) for number in range(config.relabellings)}
+
+    def relabelling_steps(self) -> set[int]:
+        span = self.setup.steps - self.setup.first_step + 1.01 * self.setup.steps_per_epoch
+        count = self.config.relabellings
+        return {int(span * (number / max(count - 1, 1)) ** self.config.spacing) for number in range(count)}
 
     def before_step(self, step: int) -> None:
-        if step in self.relabel_steps:
+        if step - self.setup.first_step in self.relabelling_steps():
             self.relabel(self.encode_all(lambda batch: self.backbone(batch.stacks[0]), step, augmented=True))
 
     @torch.no_grad()

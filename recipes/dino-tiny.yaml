@@ -8,5 +8,6 @@ method:
   norm: true
   momentum: 0.9
   teacher_temperature: [0.07, 0.07]
+  prototype_share: 0.02
   export_teacher: true
 optimiser: {lr: 0.006}

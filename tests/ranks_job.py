@@ -1,6 +1,7 @@
 """Trains every method in one launch, and records each step's gradients and images. For `test_ranks.py`."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +19,8 @@ SETTINGS = {"steps": 5, "precision": "fp64", "optimiser.name": "sgd", "optimiser
 CASES = {name: (name, {}) for name in METHODS} | {
     "2 + 6 crops": ("swav", {"views.local.count": 6, "optimiser.name": "lars"}),
     "timm's fused norms": ("simclr", {"backbone": "test_efficientnet"}),
+    "cached": ("simclr", {"chunks": 2}),  # a chunk for each view, whose norms then span the ranks
+    "cached and compiled": ("simclr", {"chunks": 2, "compile": True}),
     "heads first": ("simclr", {"weights": "simclr"}),
 }
 
@@ -40,6 +43,7 @@ def record_all(data, held, out):
         return output
 
     Stepper.__call__ = recorded
+    torch.compile = partial(torch.compile, backend="aot_eager", fullgraph=True)  # traces both ways, with no compiler
     for case, (method, settings) in CASES.items():
         seen.clear()
         train(
@@ -58,7 +62,6 @@ def record_all(data, held, out):
         if rank() == 0:
             save_file(seen, out / case / "seen.safetensors")
 
-    train("simclr", data, out / "cached", steps=3, chunks=2)
     reference = np.load(Path(__file__).with_name("reference") / "swav_sinkhorn.npz")
     codes = gather(
         ops.sinkhorn(

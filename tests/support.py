@@ -8,7 +8,9 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -109,6 +111,27 @@ def final_state(run):
 
 def metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+@contextmanager
+def expecting_updates():
+    """Every step taken within must have a finite gradient, and between them they must move all of the backbone."""
+    take_step = Stepper.__call__
+    starts = {}
+
+    def checked(stepper, batch, step):
+        if stepper not in starts:
+            starts[stepper] = {each: each.detach().clone() for each in stepper.method.backbone.parameters()}
+        output = take_step(stepper, batch, step)
+        assert output.metrics["gradient_norm"].isfinite()
+        return output
+
+    with mock.patch.object(Stepper, "__call__", checked):
+        yield
+    assert starts
+    for weights in starts.values():
+        matrices = [(now, start) for now, start in weights.items() if now.requires_grad and now.ndim > 1]
+        assert matrices and not [now.shape for now, start in matrices if torch.equal(now, start)]
 
 
 def assert_identical(first, second):

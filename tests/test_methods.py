@@ -19,6 +19,7 @@ from support import (
     QUICK,
     ROOT,
     assert_identical,
+    expecting_updates,
     final_state,
     interrupted_after,
     metrics,
@@ -66,7 +67,8 @@ def test_every_recipe_builds_its_method(recipe):
 
 @every_method
 def test_resume_is_exact_and_the_export_loads_strictly(folder, tmp_path, monkeypatch, capsys, method):
-    straight = train(method, folder, tmp_path / "straight", steps=20)
+    with expecting_updates():
+        straight = train(method, folder, tmp_path / "straight", steps=20)
     interrupted_after(monkeypatch, 7, lambda: train(method, folder, tmp_path / "broken", steps=20))
     broken = train(method, folder, tmp_path / "broken", steps=20)
     assert "Resuming from step 7." in capsys.readouterr().err
@@ -91,7 +93,7 @@ def test_a_step_never_reads_the_device(monkeypatch, method):
     """The meta device has no values to read. It has no fused optimisers either, which the next test covers."""
     stepper, batch = stepper_and_batch(method, torch.device("meta"))
     monkeypatch.setattr(stepper.optimiser, "step", lambda: None)
-    stepper.method.relabel_steps = set()
+    stepper.method.relabelling_steps = set
     for step in (1, 2, 3):
         assert stepper(batch, step).loss.is_meta
     assert all(parameter.grad is not None for parameter in stepper.method.backbone.parameters())

@@ -51,8 +51,9 @@ def test_reference_sinkhorn_over_two_ranks(launches):
     )
 
 
-def test_gradient_caching_runs_with_synchronised_norms(launches):
-    assert metrics(launches[1] / "cached")[-1]["skipped"] == 0
+def test_compiled_chunks_with_synchronised_norms_equal_eager_ones(launches):
+    eager, compiled = (launches[1] / name for name in ("cached", "cached and compiled"))
+    assert_close(final_state(eager), final_state(compiled))
 
 
 def command(data, out, steps=60):

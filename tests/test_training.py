@@ -21,6 +21,7 @@ from support import (
     QUICK,
     ROOT,
     assert_identical,
+    expecting_updates,
     final_state,
     loader_settings,
     metrics,
@@ -153,20 +154,10 @@ def test_rates_follow_the_batch_size_and_the_papers_schedules():
 @pytest.mark.kernels
 @pytest.mark.parametrize("backbone", ["resnet18-cifar", "timm:resnet18", "test_vit", "test_convnext"])
 def test_backbones_take_two_resolutions(folder, tmp_path, backbone):
-    run = train(
-        "swav",
-        folder,
-        tmp_path,
-        steps=2,
-        backbone=backbone,
-        batch_size=4,
-        precision="bf16",
-        **{"views.local.size": 32, "views.both.size": 40},
-    )
-    assert metrics(run)[-1]["skipped"] == 0 and api.embed(run, folder / "class0").embeddings.shape == (
-        16,
-        api.load_backbone(run).width,
-    )
+    sizes = {"views.local.size": 32, "views.both.size": 40}
+    with expecting_updates():
+        run = train("swav", folder, tmp_path, steps=2, backbone=backbone, batch_size=4, precision="bf16", **sizes)
+    assert api.embed(run, folder / "class0").embeddings.shape == (16, api.load_backbone(run).width)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -174,24 +165,6 @@ def test_backbones_take_two_resolutions(folder, tmp_path, backbone):
 def test_the_compiled_mixed_precision_path(folder, tmp_path, precision):
     rows = metrics(train("swav", folder, tmp_path, steps=40, compile=True, precision=precision))
     assert rows[-1]["loss"] < rows[0]["loss"] and rows[-1]["skipped"] < 15
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("method", ["simclr", "moco-v2", "lewel-b", "deepcluster-v2", "novel-categories", "inpainting"])
-def test_cuda_graphs_train_as_eager_passes_do(folder, tmp_path, method):
-    """These call the backbone once, twice, beside a momentum copy, over the whole set, and for its maps."""
-    torch.compiler.reset()
-    settings = {"steps": 9, "optimiser.name": "sgd", "optimiser.lr": 0.002, "monitor.evaluations": 2}
-    eager, graphed = (
-        [
-            row["loss"]
-            for row in metrics(
-                train(method, folder, tmp_path / str(compiled), compile=compiled, cuda_graphs=compiled, **settings)
-            )
-        ]
-        for compiled in (False, True)
-    )
-    assert graphed == pytest.approx(eager, rel=0.05)
 
 
 def test_backbones_compile_to_one_graph_for_each_resolution(folder, tmp_path, monkeypatch):
@@ -412,4 +385,5 @@ def test_a_ramp_starts_small_and_resumes_exactly(folder, tmp_path, monkeypatch, 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_takes_a_ramp(folder, tmp_path, method):
-    assert metrics(train(method, folder, tmp_path, steps=6, **{"ramp.first": 0.5}))[-1]["skipped"] == 0
+    with expecting_updates():
+        train(method, folder, tmp_path, steps=6, **{"ramp.first": 0.5})

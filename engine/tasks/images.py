@@ -49,7 +49,7 @@ class ImageTask(Task):
         self.samples = len(self.source)
         self.labels = torch.tensor(self.source.labels)
         self.views = tuple(each.count for each in by_resolution(config.views.values()))
-        self._scorer = ImageScorer(self.dataset.train, self.dataset.val)
+        self.scorer = ImageScorer(self.dataset.train, self.dataset.val)
 
         wanted = preprocessing_for(config, self.source)
         start = starting_weights(config.weights, config.backbone)
@@ -157,7 +157,7 @@ class ImageTask(Task):
         return {f"cluster_{name}": value for name, value in self._cluster_scores(clusters, final=True).items()}
 
     def evaluate(self, samples: int, board: "SummaryWriter | None") -> dict[str, float]:
-        return self._scorer.evaluate(self.encoder, self.device, samples, board, self.scoring_batch)
+        return self.scorer.evaluate(self.encoder, self.device, samples, board, self.scoring_batch)
 
     def show(self, batch: Batch, board: "SummaryWriter") -> None:
         columns = [displayable(view[:8], self.encoder.preprocessing) for view in batch.views]
