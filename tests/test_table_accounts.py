@@ -125,6 +125,10 @@ def test_edges_without_missing_nodes_loops_or_repeats(saved):
     assert read_graphs(saved("ZA,NA\nNA,BW\nBW,ZA\n")).names == ["BW", "NA", "ZA"]
 
 
+def test_ids_may_start_as_comments_do(saved):
+    assert read_pairs(saved("# orders\n#1,a\n#2,b\n")).pairs.tolist() == [("#1", "a"), ("#2", "b")]
+
+
 def test_labels_of_nodes(saved):
     labels = saved("node,label\na,1\nb,1.0\nc,NaN\nd,-1\nz,1\n", "labels.csv")
     file = read_graphs(saved("a,b\nc,d\n"), labels)

@@ -4,6 +4,7 @@ import numpy as np
 
 from ...common.errors import UserError
 from ..randomness import Purpose, derived_seed
+from ..tables.account import Mask
 from .files import PairFile, Pairs
 
 
@@ -25,7 +26,7 @@ def split_pairs(file: PairFile, val_share: float, test_share: float, seed: int) 
     # Rounding at random keeps the shares right among users with few pairs.
     rounding = generator.random(len(counts))
 
-    def last(share: float) -> np.ndarray:
+    def last(share: float) -> Mask:
         return later < np.minimum(np.floor(share * counts + rounding), counts - 1)[users]
 
     tested = last(test_share)

@@ -93,7 +93,8 @@ def _without_comments(text: str, marks: str) -> tuple[str, list[int]]:
         return text, []
     lines = text.split("\n")
     found = []
-    at_top = True
+    # If every line starts with a mark, the marks belong to the ids, as in `#1001`.
+    at_top = not all(line.startswith(tuple(marks)) for line in lines if line.strip())
     for number, line in enumerate(lines):
         is_marked = line.lstrip().startswith(tuple(marks)) and not line.startswith(tuple(SPREADSHEET_ERRORS))
         if is_marked and (at_top or line[1:2] == " "):
