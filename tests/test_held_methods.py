@@ -106,7 +106,8 @@ import sys
 from viewmill import api
 run = api.train("simclr-tiny", {str(folder)!r}, {str(tmp_path)!r}, steps=1, batch_size=8, compile=False)
 api.embed(run, {str(folder)!r})
-print(sorted({{"transformers", "tokenizers", "torch_geometric", "pyarrow", "viewmill.common.ragged"}} & set(sys.modules)))
+others = {{"transformers", "tokenizers", "torch_geometric", "pyarrow", "viewmill.common.ragged"}}
+print(sorted(others & set(sys.modules)))
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "[]\n"
 
