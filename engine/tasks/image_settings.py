@@ -56,8 +56,6 @@ class ImagePipeline(GivenRange):
     """The number of bands to train on. By default, the data's."""
     bits: Annotated[Literal[8, 16], BeforeValidator(int)] | None = None
     """The precision in which pictures are cropped. By default 8 for 8-bit data, and 16 for any other."""
-    zero_init_residual: bool = False
-    """Start the last norm of each block of a torchvision ResNet at zero, as timm does for its own."""
     loader: LoaderName = "auto"
     """The library that decodes and crops."""
     loading: Loading = Loading()
@@ -77,6 +75,8 @@ class ImageConfig(ImagePipeline, Config):
     """Smaller views early in the run."""
     front: FrontName | None = None
     """A fixed change to the backbone's input."""
+    zero_init_residual: bool = False
+    """Start the last norm of each block of a torchvision ResNet at zero, as timm does for its own."""
 
 
 def preprocessing_for(config: ImageConfig, source: Source) -> Preprocessing:

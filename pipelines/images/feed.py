@@ -1,7 +1,7 @@
 """The way from a source of images to batches: plan, loader, augmentation."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -68,12 +68,17 @@ class ImageFeed:
 
     @classmethod
     def for_evaluation(
-        cls, source: Source, preprocessing: Preprocessing, device: torch.device, threads: int | None = None
+        cls,
+        source: Source,
+        preprocessing: Preprocessing,
+        device: torch.device,
+        threads: int | None = None,
+        dtype: torch.dtype = torch.float32,
     ) -> "ImageFeed":
         """For `centres`. It never stops for bad files, and gives a deep set one value range."""
         loading = Loading(resident=False, threads=threads, max_bad_share=1.0)
         preprocessing = preprocessing.for_data(source)
-        feed = cls(source, [View(size=preprocessing.shape)], preprocessing, device, loading=loading)
+        feed = cls(source, [View(size=preprocessing.shape)], preprocessing, device, dtype, loading=loading)
         if preprocessing.resizes_first:
             feed.loader.oversampling = EVALUATION_OVERSAMPLING
         return feed
@@ -86,14 +91,18 @@ class ImageFeed:
 
     def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Batch]:
         """Training batches. Torch's generator is reseeded before each, for Kornia's steps and for dropout."""
-        for crops in self.loader.crops(self._plan(order, step) for step in steps):
-            yield self._batch(crops, crops.ids, order.begin(crops.plan.step))
+        return self.batches_of((self.plan(order, step) for step in steps), order.begin)
+
+    def batches_of(self, plans: Iterable[StepPlan], begin: Callable[[int], int]) -> Iterator[Batch]:
+        """`begin` is called with each step just before its views are made, and gives the batch's seed."""
+        for crops in self.loader.crops(plans):
+            yield self._batch(crops, crops.ids, begin(crops.plan.step))
 
     def sweep(self, order: Sweep, augmented: bool) -> Iterator[Batch]:
         """The whole set, for methods that cluster it. A stand-in comes under the id of the file it replaces."""
         steps = range(order.steps_per_epoch)
         if augmented:
-            plans = (self._plan(order, step) for step in steps)
+            plans = (self.plan(order, step) for step in steps)
         else:
             rules = [self.preprocessing.crop_rule(view.shape) for view in self.views for _ in range(view.count)]
             plans = (plan_unaugmented(step, order.ids(step), rules) for step in steps)
@@ -110,7 +119,7 @@ class ImageFeed:
         for crops in self.loader.crops(plan_unaugmented(0, ids, rules) for ids in batches):
             yield crops.ids == crops.plan.ids, self._batch(crops, crops.ids, 0)
 
-    def _plan(self, order: Order, step: int) -> StepPlan:
+    def plan(self, order: Order, step: int) -> StepPlan:
         return plan_step(order, self.views, step, rgb=self.reader.format.channels == 3)
 
     def _batch(self, crops: Crops, ids: NDArray[np.int64], seed: int, extras: bool = True) -> Batch:
