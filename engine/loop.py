@@ -72,6 +72,7 @@ class Training:
         sweep = partial(task.sweep, order)
         setup = Setup(task.samples, config.batch_size, steps, task.views, sweep, task.labels, task.encoder)
         method = self._method_class(config.method, self._backbone, setup)
+        task.check_method(method)
         task.encoder.backbone = cast(Backbone, method.get_submodule(method.exported))
         return config, order, method
 

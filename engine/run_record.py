@@ -75,6 +75,12 @@ def earlier_run(out: Path | None) -> RunRecord | None:
     return read_record(out) if has_saved else None
 
 
+def weights_to_build_from(start: str, out: Path | None) -> str:
+    """Version 0.1.0 built some public models with other layers, so its runs go on with the network that they stored."""
+    record = earlier_run(out)
+    return str(out) if record is not None and record.request is None else start
+
+
 def stored_fingerprint(out: Path | None) -> str | None:
     """Of the data that the run in `out` began with."""
     record = earlier_run(out)

@@ -21,7 +21,6 @@ from ..common.files import deliver
 from ..models import networks, transformers_vision, vision
 from ..models.encoders.base import Encoder
 from ..models.encoders.images import ImageEncoder
-from ..models.encoders.text import TextEncoder
 
 # The first suffix is the one used inside a folder.
 SUFFIXES = {
@@ -56,6 +55,8 @@ def export(encoder: Encoder, target: str, out: Path) -> list[Path]:
     with _scratch_folder() as folder:
         if isinstance(encoder, ImageEncoder):
             return _export_images(encoder, target, out, folder)
+        from ..models.encoders.text import TextEncoder  # a run on images never loads the libraries for text
+
         assert isinstance(encoder, TextEncoder)
         encoder.write_for_sentence_transformers(folder)
         files = [path for path in sorted(folder.rglob("*")) if path.is_file()]

@@ -78,6 +78,7 @@ class Method(nn.Module):
     Config: ClassVar[type[MethodConfig]] = MethodConfig
     domain: ClassVar[str] = "images"
     view_count: ClassVar[int | None] = 2  # None: any number from two up
+    needs_square_views = False
     shares_batch_norm = True  # statistics span all ranks
     remedy: ClassVar[str] = "lower optimiser.lr, or check the views with `viewmill views`"  # for collapse
     # Whether a step can be replayed as a CUDA graph: all that differs between steps of one `phase` is in buffers.

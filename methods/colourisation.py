@@ -38,6 +38,7 @@ class Colourisation(Method):
 
     capturable = True
     view_count = 1
+    needs_square_views = True
     bins: Tensor
     counts: Tensor
 

@@ -40,6 +40,7 @@ class Inpainting(Method):
         """The share of the adversarial loss. The paper uses 0.001 for its pictures, and none for its features."""
 
     view_count = 1
+    needs_square_views = True
 
     def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
         super().__init__(config, backbone, setup)

@@ -72,6 +72,7 @@ class NovelCategories(Method):
         self.cluster_head = nn.Linear(backbone.width, config.new_classes)
         self.joint_head = nn.Linear(backbone.width, self.old_classes + config.new_classes)
         self.rotation_head = nn.Linear(backbone.width, 4) if config.rotation_weight else None
+        self.needs_square_views = self.rotation_head is not None
         self.progress = 0.0
 
     def before_step(self, step: int) -> None:

@@ -20,6 +20,7 @@ def quarter_turns(images: Tensor) -> tuple[Tensor, Tensor]:
 class Rotation(Method):
     capturable = True
     view_count = 1
+    needs_square_views = True
 
     def __init__(self, config: MethodConfig, backbone: Backbone, setup: Setup) -> None:
         super().__init__(config, backbone, setup)

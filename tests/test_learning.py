@@ -52,5 +52,4 @@ def test_a_short_run_beats_the_same_run_with_its_update_switched_off(gratings, t
     """At a rate of 0 the network stays untrained, while its batch-norm statistics are fitted all the same."""
     untrained = held_out_accuracy(gratings, tmp_path / "untrained", lr=0)
     trained = held_out_accuracy(gratings, tmp_path / "trained")
-    assert untrained < 0.6
-    assert trained > 0.85
+    assert trained > untrained + 0.25

@@ -74,6 +74,9 @@ class Task(ABC):
     @abstractmethod
     def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Batch[Any]]: ...
 
+    def check_method(self, method: Method) -> None:  # noqa: B027 (optional)
+        """Refuse a method that cannot train on these views."""
+
     def batch_memory(self, order: Order) -> BatchMemory | None:
         """None where no two batches have the same size. Such a run takes the chunks that it is given."""
         return None

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...common.errors import UserError
 from ...common.ownership import save_picture
 from ...evaluation.clustering import agreement, cluster_scores, write_clusters
 from ...evaluation.pictures import contact_sheet, displayable
@@ -22,7 +23,7 @@ from ...pipelines.images.sources import open_dataset
 from ...pipelines.images.sources.resuming import as_first_read, describe_change
 from ...pipelines.images.views import by_resolution
 from ...pipelines.order import Order, Sweep
-from ..run_record import stored_fingerprint
+from ..run_record import stored_fingerprint, weights_to_build_from
 from .base import BatchMemory, Task
 from .image_scores import ImageScorer
 from .image_settings import ImageConfig, open_feed, preprocessing_for, settled_preprocessing
@@ -54,6 +55,7 @@ class ImageTask(Task):
         wanted = preprocessing_for(config, self.source)
         start = starting_weights(config.weights, config.backbone)
         if start:
+            start = weights_to_build_from(start, config.out)
             self.encoder = load_image_encoder(start, wanted, config.backbone, network, options=config.backbone_options)
             self.encoder.preprocessing = settled_preprocessing(config, self.encoder.preprocessing)
             self.backbone.pretrained = True
@@ -63,8 +65,8 @@ class ImageTask(Task):
             if config.zero_init_residual and isinstance(backbone, str) and TORCHVISION_RESNET.fullmatch(backbone):
                 options = {"zero_init_residual": True, **options}
             self.encoder = ImageEncoder.untrained(backbone, wanted, options)
-        sizes = {view.scaled(scale).size for view in config.views.values() for scale in config.ramp.scales()}
-        self.encoder.with_front(config.front).check_sizes(sizes)
+        shapes = [view.scaled(scale).shape for view in config.views.values() for scale in config.ramp.scales()]
+        self.encoder.with_front(config.front).check_sizes({side for shape in shapes for side in shape})
         self.scoring_batch: int | None = None
         # Clusters seldom change, so their latest scores are kept.
         self._latest_clusters = torch.empty(0, dtype=torch.long)
@@ -103,16 +105,20 @@ class ImageTask(Task):
             self.feed.set_scale(scale)
             yield from self.feed.batches(order, stage)
 
+    def check_method(self, method: Method) -> None:
+        if method.needs_square_views and any(len(set(view.shape)) > 1 for view in self.config.views.values()):
+            raise UserError(f"{type(method).__name__} needs square views. Give each view's size as one number.")
+
     def batch_memory(self, order: Order) -> BatchMemory:
         images = len(order.places)
         channels = self.encoder.preprocessing.format.channels
         resolutions = by_resolution(self.config.views.values())
-        shapes = [(each.count * images, channels, each.size, each.size) for each in resolutions]
+        shapes = [(each.count * images, channels, *each.shape) for each in resolutions]
         return BatchMemory(shapes, self.feed.reserved_bytes(images))
 
     def size_scoring(self, spare: int) -> int:
         preprocessing = self.encoder.preprocessing
-        shape = preprocessing.format.channels, preprocessing.size
+        shape = preprocessing.format.channels, max(preprocessing.shape)
         self.scoring_batch = scoring_batch_size(self.backbone, *shape, self.device, spare)
         return self.scoring_batch
 

@@ -17,6 +17,7 @@ from ...pipelines.tables.names import numbered, repeats
 from ...pipelines.text.feed import TextFeed, TextViews
 from ...pipelines.text.files import TextFile
 from ..config import Columns
+from ..run_record import weights_to_build_from
 from .resident import ResidentConfig, ResidentTask
 
 
@@ -67,7 +68,8 @@ class TextTask(ResidentTask):
         edited_views = max(len(self._columns), 2)
         self.views = (edited_views, 1) if config.views.masked else (edited_views,)
 
-        self.encoder = load_text_encoder(config.weights or config.backbone, config.pooling, config.backbone_options)
+        start = weights_to_build_from(config.weights or config.backbone, config.out)
+        self.encoder = load_text_encoder(start, config.pooling, config.backbone_options)
         self.backbone.pretrained = True
         if config.dense:
             self.encoder.add_dense()
