@@ -24,6 +24,7 @@ COMMANDS = (
     "recommend",
     "report",
     "doctor",
+    "bench",
     "demo",
 )
 
