@@ -45,12 +45,12 @@ COLOUR_PATCH_SIDE = 8
 def thumbnails(views: Tensor) -> Tensor:
     """Colour is kept more coarsely than brightness, as JPEG keeps it."""
     small = F.adaptive_avg_pool2d(views, THUMBNAIL_SIDE)
-    brightness = _brightness(small).mean(1)
+    grey = brightness(small).mean(1)
     colour = F.adaptive_avg_pool2d(small, THUMBNAIL_COLOUR_SIDE)
-    return torch.cat([brightness.flatten(1), colour.flatten(1)], 1)
+    return torch.cat([grey.flatten(1), colour.flatten(1)], 1)
 
 
-def _brightness(images: Tensor) -> Tensor:
+def brightness(images: Tensor) -> Tensor:
     """The luma of RGB images. Other bands are left as they are."""
     if images.shape[1] != len(LUMA):
         return images
@@ -115,28 +115,28 @@ def same_picture(first: bytes, second: bytes, pixel_format: PixelFormat) -> bool
     scale = min(COMPARED_SIDE / min(smaller.height, smaller.width), 1)
     height = round(smaller.height * scale)
     width = round(smaller.width * scale)
-    both = torch.stack([_resized(picture, height, width, pixel_format) for picture in pictures])
+    both = torch.stack([resized(picture, height, width, pixel_format) for picture in pictures])
 
-    if _largest_patch(both[0] - both[1], COLOUR_PATCH_SIDE) > COLOUR_TOLERANCE * pixel_format.white:
+    if largest_patch(both[0] - both[1], COLOUR_PATCH_SIDE) > COLOUR_TOLERANCE * pixel_format.white:
         return False
-    both = _brightness(both)
+    both = brightness(both)
     difference = both[0] - both[1]
     contrast = float(both.var((2, 3), correction=0).mean().sqrt())
     if difference.square().mean().sqrt() > OVERALL_TOLERANCE * contrast + ROUNDING_LEVELS:
         return False
     distinctiveness = min(min(height, width) / DISTINCTIVE_SIDE, 1)
-    return _largest_patch(difference, PATCH_SIDE) <= max(PATCH_TOLERANCE * distinctiveness * contrast, PATCH_LEVELS)
+    return largest_patch(difference, PATCH_SIDE) <= max(PATCH_TOLERANCE * distinctiveness * contrast, PATCH_LEVELS)
 
 
-def _resized(picture: Picture, height: int, width: int, pixel_format: PixelFormat) -> Tensor:
+def resized(picture: Picture, height: int, width: int, pixel_format: PixelFormat) -> Tensor:
     """(channels, height, width), in levels."""
-    pixels, factor = picture.decode(pixel_format, reduction=picture.height / height / 2)
+    pixels, factor = picture.decode(pixel_format, reduction=min(picture.height / height, picture.width / width) / 2)
     whole = np.array([0, 0, picture.width / factor, picture.height / factor], np.float32)
-    resized = np.empty((height, width, pixels.shape[2]), pixels.dtype)
-    resize_box(pixels, whole, resized)
-    return torch.from_numpy(resized.astype(np.float32)).permute(2, 0, 1)
+    small = np.empty((height, width, pixels.shape[2]), pixels.dtype)
+    resize_box(pixels, whole, small)
+    return torch.from_numpy(small.astype(np.float32)).permute(2, 0, 1)
 
 
-def _largest_patch(difference: Tensor, side: int) -> float:
+def largest_patch(difference: Tensor, side: int) -> float:
     """The largest mean difference in a square patch. Compression noise averages out there, and a real change stays."""
     return float(F.avg_pool2d(difference, min(side, *difference.shape[1:]), stride=1).abs().max())

@@ -10,18 +10,24 @@ from torch import Tensor
 
 from ..common.collectives import gather_uneven, rank, ranks
 from ..common.errors import UserError
-from ..common.progress import Progress
+from ..common.progress import Progress, say
 from ..models.backbone import average_pool
 from ..models.encoders.base import evaluating
 from ..models.encoders.baseline import STATISTICS_SAMPLE, fitted_baseline
 from ..models.encoders.images import ImageEncoder
 from ..models.memory import autocasting, scoring_batch_size
 from ..pipelines.images.feed import ImageFeed
-from ..pipelines.images.sources import Source
+from ..pipelines.images.sources import Source, open_source
+from ..pipelines.images.sources.opening import Paths
+from ..pipelines.images.sources.skipped import describe_left_out
 
 HELD_OUT_SHARE = 0.2
 Ids = NDArray[np.int64]
 ViewFunction = Callable[[Tensor], Tensor]  # from a batch of views to a row for each
+
+
+class NotFinite(UserError):
+    """The weights are of no use."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ def fitting_batch_size(encoder: ImageEncoder, device: torch.device) -> int:
     """For passes without gradients, in the memory that is free now."""
     preprocessing = encoder.preprocessing
     with evaluating(encoder.backbone.to(device)):
-        return scoring_batch_size(encoder.backbone, preprocessing.format.channels, preprocessing.size, device)
+        return scoring_batch_size(encoder.backbone, preprocessing.format.channels, max(preprocessing.shape), device)
 
 
 def centre_batches(
@@ -123,7 +129,7 @@ def map_views(
     batch_size = batch_size or fitting_batch_size(encoder, device)
     own_ids = np.array_split(ids, ranks())[rank()]
     preprocessing = encoder.preprocessing
-    blank = torch.zeros(1, preprocessing.format.channels, preprocessing.size, preprocessing.size, device=device)
+    blank = torch.zeros(1, preprocessing.format.channels, *preprocessing.shape, device=device)
     with evaluating(encoder.backbone.to(device)):
         readable = torch.empty(len(own_ids), dtype=torch.long, device=device)
         outputs = [torch.empty(len(own_ids), function(blank).shape[1], device=device) for function in functions]
@@ -136,7 +142,7 @@ def map_views(
             done = rows.stop
     outputs = [gather_uneven(output[:done]) for output in outputs]
     if not all(output.sum().isfinite() for output in outputs):
-        raise UserError("The weights give features that are not finite, so the run that made them diverged.")
+        raise NotFinite("The weights give features that are not finite, so the run that made them diverged.")
     return gather_uneven(readable[:done]), outputs
 
 
@@ -147,3 +153,19 @@ def embed(
     ids = np.arange(len(source)) if ids is None else ids
     readable, (features,) = map_views(encoder, source, ids, device, [feature_function(encoder, block)])
     return readable, features
+
+
+def open_images(paths: Paths) -> Source:
+    """Every image, of all splits. What is left out is said."""
+    source = open_source(paths)
+    for line in describe_left_out(source.left_out):
+        say(line)
+    return source
+
+
+def map_all(encoder: ImageEncoder, source: Source, device: torch.device, function: ViewFunction) -> tuple[Ids, Tensor]:
+    """The ids of all readable images, and the function's rows for them. Bad files are counted aloud."""
+    ids, (rows,) = map_views(encoder, source, np.arange(len(source)), device, [function])
+    if len(ids) < len(source):
+        say(f"Left out {len(source) - len(ids):,} bad file(s) of {len(source):,}.")
+    return ids.cpu().numpy(), rows

@@ -4,12 +4,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..models.encoders.images import ImageEncoder
+from ..pipelines.images.sources import Subset
+from ..pipelines.images.views import View
 from .accuracy import classifier_scores
 from .pairs import LabelledPair
-from .supervised import cropped_batches, fit, trainable_copy, zero_linear
+from .supervised import cropped_batches, fit, protocol_view, trainable_copy, zero_linear
 
 BATCH = 64
 FEWEST_STEPS = 50
@@ -24,13 +26,13 @@ def balanced_subset(ids: NDArray[np.int64], labels: NDArray[np.int32], share: fl
     return np.sort(np.concatenate([members[: max(round(share * len(members)), 1)] for members in classes]))
 
 
-def finetune(
-    encoder: ImageEncoder, pair: LabelledPair, share: float, device: torch.device, epochs: int, lr: float
-) -> dict[str, float]:
-    ids = balanced_subset(pair.sides(encoder, device).bank, pair.train.labels, share)
-    steps = max(epochs * len(ids) // BATCH, FEWEST_STEPS)
+def tuned_copy(
+    encoder: ImageEncoder, images: Subset, view: View, device: torch.device, epochs: int, lr: float, batch_size: int
+) -> tuple[ImageEncoder, nn.Linear]:
+    """A copy of the encoder and a new linear head, trained together."""
+    steps = max(epochs * len(images) // batch_size, FEWEST_STEPS)
     tuned = trainable_copy(encoder, device)
-    head = zero_linear(tuned.backbone.width, len(pair.classes), device)
+    head = zero_linear(tuned.backbone.width, len(images.classes), device)
     groups = [{"params": tuned.backbone.parameters(), "lr": lr}, {"params": head.parameters(), "lr": HEAD_RATE}]
     optimiser = torch.optim.AdamW(groups, weight_decay=0, fused=True)
 
@@ -38,6 +40,14 @@ def finetune(
         views, labels = batch
         return F.cross_entropy(head(tuned.backbone(views)), labels)
 
-    batches = cropped_batches(tuned, pair.train, ids, BATCH, steps, device)
-    fit(optimiser, loss, batches, steps, f"fine-tuning on {share:.0%}")
+    batches = cropped_batches(tuned, images, view, batch_size, steps, device)
+    fit(optimiser, loss, batches, steps, f"fine-tuning on {len(images):,} images")
+    return tuned, head
+
+
+def finetune(
+    encoder: ImageEncoder, pair: LabelledPair, share: float, device: torch.device, epochs: int, lr: float
+) -> dict[str, float]:
+    ids = balanced_subset(pair.sides(encoder, device).bank, pair.train.labels, share)
+    tuned, head = tuned_copy(encoder, Subset(pair.train, ids), protocol_view(encoder), device, epochs, lr, BATCH)
     return classifier_scores(head, pair.embed_val(tuned, device)) | {"labelled_images": len(ids)}

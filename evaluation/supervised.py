@@ -13,7 +13,7 @@ from ..common.progress import Progress
 from ..common.schedules import warmup_then_decay
 from ..models.encoders.images import ImageEncoder
 from ..pipelines.images.feed import ImageFeed
-from ..pipelines.images.sources import Source, Subset
+from ..pipelines.images.sources import Subset
 from ..pipelines.images.views import View
 from ..pipelines.order import Order
 
@@ -40,16 +40,19 @@ def shuffled(size: int, batch_size: int, steps: int) -> Iterator[NDArray[np.int6
     return map(Order(size, min(batch_size, size), seed=0).ids, range(steps))
 
 
+def protocol_view(encoder: ImageEncoder) -> View:
+    """The papers' random crop and flip. Small views are cropped gently, as little would be left of them."""
+    preprocessing = encoder.preprocessing
+    return View(size=preprocessing.shape, area=(0.08 if preprocessing.size > 64 else 0.6, 1.0))
+
+
 def cropped_batches(
-    encoder: ImageEncoder, source: Source, ids: NDArray[np.int64], batch_size: int, steps: int, device: torch.device
+    encoder: ImageEncoder, subset: Subset, view: View, batch_size: int, steps: int, device: torch.device
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """(views, labels) under a random crop and flip. Small views are cropped gently, as little would be left of them."""
-    subset = Subset(source, ids)
-    size = encoder.preprocessing.size
-    view = View(size=size, area=(0.08 if size > 64 else 0.6, 1.0))
+    """(views, labels)."""
     feed = ImageFeed(subset, [view], encoder.preprocessing, device)
     labels = torch.tensor(subset.labels, dtype=torch.long, device=device)
-    for batch in feed.batches(Order(len(ids), min(batch_size, len(ids)), seed=0), range(steps)):
+    for batch in feed.batches(Order(len(subset), min(batch_size, len(subset)), seed=0), range(steps)):
         yield batch.stacks[0], labels[batch.ids]
 
 

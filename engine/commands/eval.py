@@ -1,18 +1,13 @@
 """Score a run or a public model."""
 
 import argparse
-import math
 from pathlib import Path
 from typing import Any
 
 from ...common.errors import UserError
-from .options import add_encoder, add_json, open_encoder, positive, show
-
-
-def _above_zero(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError("must be above 0")
-    return float(text)
+from ...common.urls import as_path
+from .image_options import above_zero, open_image_encoder
+from .options import add_encoder, add_json, positive, show
 
 
 def _percentage(text: str) -> float:
@@ -25,7 +20,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "untrained": {"action": "store_true", "help": "also score the same network with random weights"},
     "block": {"type": int, "help": "probe this block, counted from 1, instead of the output; 0 is the raw pixels"},
     "k": {"type": positive, "help": "neighbours (200, or fewer to suit the labels), or items in a list (20)"},
-    "temperature": {"type": _above_zero, "help": "of their votes (0.07; 0.1 for views up to 64 px)"},
+    "temperature": {"type": above_zero, "help": "of their votes (0.07; 0.1 for views up to 64 px)"},
     "epochs": {"type": positive},
     "augmented": {"action": "store_true", "help": "train on fresh crops, as papers do, instead of cached features"},
     "percent": {"type": _percentage, "nargs": "+", "help": "of the labels (1 10)"},
@@ -76,7 +71,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     for kind, (domain, meaning, *names) in PROTOCOLS.items():
         protocol = kinds.add_parser(kind, help=f"{domain}: {meaning}", description=meaning)
         add_encoder(protocol, images=domain == "images")
-        paths: dict[str, Any] = {"type": Path, "action": "append", "default": [], "metavar": "PATH"}
+        paths: dict[str, Any] = {"type": as_path, "action": "append", "default": [], "metavar": "PATH"}
         if kind in NOTHING_TO_FIT:
             protocol.add_argument("--data", help="what to score; may be repeated", **paths)
             protocol.add_argument("--val", help="scored in place of --data", **paths)
@@ -122,14 +117,12 @@ def _score_table(options: argparse.Namespace, own: dict[str, object]) -> dict[st
 def _score_images(options: argparse.Namespace, own: dict[str, object]) -> dict[str, object]:
     from ...common.devices import default_device
     from ...evaluation.protocols import open_protocol
-    from ...models.encoders.images import ImageEncoder
 
     untrained = own.pop("untrained", False)
     if options.kind in WHOLE_PICTURES and options.size:
         own["size"] = options.size
         options.size = None
-    encoder = open_encoder(options)
-    assert isinstance(encoder, ImageEncoder)
+    encoder = open_image_encoder(options)
     protocol = open_protocol(options.kind, encoder, options.data, options.val, default_device(), own)
     result = protocol.score(encoder)
     if untrained:
