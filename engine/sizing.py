@@ -87,20 +87,20 @@ def plan_memory(
     method: Method, config: Config, step: StepMemory, reserved: int, memory: Memory, earlier_chunks: int | None = None
 ) -> Plan:
     """The fewest chunks that fit, beside the bytes `reserved` for the batches."""
-    held = _state_bytes(method, config, memory.is_host) + reserved
+    persistent = _state_bytes(method, config, memory.is_host) + reserved
     samples = config.batch_size // ranks()
     choices = [config.chunks] if config.chunks else _chunk_choices(samples, earlier_chunks)
-    chunks = next((each for each in choices if held + step.peak(each) <= memory.spare), choices[-1])
+    chunks = next((each for each in choices if persistent + step.peak(each) <= memory.spare), choices[-1])
 
     sweeping = method.sweep_bytes() + step.peak(WITHOUT_GRADIENTS * chunks) if method.sweep_bytes() else 0
-    sweeps_on_host = not memory.is_host and sweeping > 0 and held + sweeping > memory.spare
+    sweeps_on_host = not memory.is_host and sweeping > 0 and persistent + sweeping > memory.spare
     if sweeps_on_host and method.sweep_bytes() > spare_memory(HOST):
         raise UserError(
             f"{type(method).__name__} needs {in_gib(method.sweep_bytes())} to cluster {method.setup.samples:,} images, "
             "which fits neither the GPU nor the host. Use fewer images or clusters, or deepcluster-v2."
         )
-    estimate = memory.used + held + max(step.peak(chunks), 0 if sweeps_on_host else sweeping)
-    return Plan(chunks, samples, estimate, memory.used + memory.spare, memory.spare - held, sweeps_on_host)
+    estimate = memory.used + persistent + max(step.peak(chunks), 0 if sweeps_on_host else sweeping)
+    return Plan(chunks, samples, estimate, memory.used + memory.spare, memory.spare - persistent, sweeps_on_host)
 
 
 def plan_run(task: Task, order: Order, method: Method, hosts: HostGroup, earlier_chunks: int | None) -> Plan | None:

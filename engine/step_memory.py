@@ -5,7 +5,7 @@ and the passes that it asks for. Each kind of pass is then measured on the real 
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -46,10 +46,12 @@ class _PassMeter:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device = device
         self._dtype = dtype
-        self._known: dict[tuple[Any, ...], PassMemory] = {}
+        self._known: dict[Hashable, PassMemory] = {}
         self.passes: list[Pass] = []
 
-    def outputs(self, backbone: Backbone, kind: Any, views: Tensor, run: Callable[[Tensor], Sequence[Tensor]]) -> Any:
+    def outputs(
+        self, backbone: Backbone, kind: Hashable, views: Tensor, run: Callable[[Tensor], Sequence[Tensor]]
+    ) -> list[Tensor]:
         """Meta tensors like those that `run` would make of `views`."""
         learns = torch.is_grad_enabled() and any(each.requires_grad for each in backbone.parameters())
         key = backbone, kind, views.shape[1:], learns

@@ -9,18 +9,20 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..models.backbone import Backbone, Features
+from ..models.backbone import Backbone, Features, Inputs
 from ..models.norms import batch_norms, freeze_batch_norms, restoring, running_statistics
+from ..pipelines.batch import Samples
 
+Chunkable = Tensor | Samples
 Result = TypeVar("Result")
 RECOMPILE_LIMIT = 64  # each size of view, with and without gradients, is a graph; past this, torch runs eagerly
 
 
-def _forward(backbone: Backbone, inputs: Any, spatial: bool) -> Tensor:
+def _forward(backbone: Backbone[Inputs], inputs: Inputs, spatial: bool) -> Tensor:
     return backbone.forward(inputs, spatial)
 
 
-def _features(backbone: Backbone, inputs: Any, keep: Tensor | None, mask: Tensor | None) -> Features:
+def _features(backbone: Backbone[Inputs], inputs: Inputs, keep: Tensor | None, mask: Tensor | None) -> Features:
     return backbone.features(inputs, keep, mask)
 
 
@@ -40,7 +42,8 @@ class TrainingBackbone(Backbone):
         self.training = plain.training
         self.chunks = chunks
         self._frozen_norms = frozen_norms
-        forward, features = _forward, _features
+        forward = _forward
+        features = _features
         if compiled:
             torch._dynamo.config.recompile_limit = RECOMPILE_LIMIT
             torch._dynamo.config.optimize_ddp = False  # it would cut the graph at each of DDP's buckets
@@ -56,12 +59,12 @@ class TrainingBackbone(Backbone):
             freeze_batch_norms(self)
         return self
 
-    def forward(self, inputs: Any, spatial: bool = False) -> Tensor:
+    def forward(self, inputs: Chunkable, spatial: bool = False) -> Tensor:
         if self.chunks == 1:
             return self._forward(inputs, spatial)
         return torch.cat(self._cached(self._forward, [(chunk, spatial) for chunk in inputs.chunk(self.chunks)]))
 
-    def features(self, inputs: Any, keep: Tensor | None = None, mask: Tensor | None = None) -> Features:
+    def features(self, inputs: Chunkable, keep: Tensor | None = None, mask: Tensor | None = None) -> Features:
         if self.chunks == 1:
             return self._features(inputs, keep, mask)
         chunks = inputs.chunk(self.chunks)
@@ -70,7 +73,7 @@ class TrainingBackbone(Backbone):
         pooled = torch.cat([part.pooled for part in parts])
         return Features(pooled, torch.cat([part.tokens for part in parts]), parts[0].grid)
 
-    def pooled(self, inputs: Any) -> Tensor:
+    def pooled(self, inputs: Chunkable) -> Tensor:
         return self.forward(inputs)
 
     def maps(self, images: Tensor) -> list[Tensor]:
@@ -83,7 +86,7 @@ class TrainingBackbone(Backbone):
         from the same start, and their mean is kept. Changing the layers' momentum instead would recompile them.
         """
         statistics = running_statistics(self)
-        counts: list[Any] = [layer.num_batches_tracked for layer in batch_norms(self)]
+        counts = [layer.num_batches_tracked for layer in batch_norms(self) if layer.num_batches_tracked is not None]
         if torch.is_grad_enabled():
             encode = partial(
                 checkpoint,

@@ -1,13 +1,31 @@
 """What a method receives each step."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, Self
 
 import torch
 from torch import Tensor
 from typing_extensions import TypeVar
 
 Stack = TypeVar("Stack", bound=Any, default=Tensor)
+
+
+class Samples(ABC):
+    """Samples of different sizes, which a method can cut up as it would a tensor."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def part(self, start: int, stop: int) -> Self: ...
+
+    def split(self, size: int) -> list[Self]:
+        starts = range(0, len(self), size)
+        return [self] if len(starts) == 1 else [self.part(start, min(start + size, len(self))) for start in starts]
+
+    def chunk(self, count: int) -> list[Self]:
+        return self.split(-(-len(self) // count))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import is_dataclass, replace
 from itertools import groupby
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from torch import Tensor
 from ..common.devices import to_device
 from ..common.ragged import counting
 from ..common.timing import StageTimer
-from .batch import Batch
+from .batch import Batch, Samples
 from .order import Order
 from .randomness import Purpose, derived_seed
 
@@ -41,23 +41,6 @@ class Draw:
     def below(self, limits: Tensor) -> Tensor:
         """A whole number under each limit. Float32 would skip some numbers above 16 million."""
         return (torch.rand(limits.shape, dtype=torch.float64, **self._options) * limits).long()
-
-
-class Samples(ABC):
-    """Samples of different sizes, which a method can cut up as it would a tensor."""
-
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def part(self, start: int, stop: int) -> Self: ...
-
-    def split(self, size: int) -> list[Self]:
-        starts = range(0, len(self), size)
-        return [self] if len(starts) == 1 else [self.part(start, min(start + size, len(self))) for start in starts]
-
-    def chunk(self, count: int) -> list[Self]:
-        return self.split(-(-len(self) // count))
 
 
 class ResidentFeed(ABC):

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...common.memory import in_gib, peak_memory
 from ...methods import Output
+from ...pipelines.batch import Batch
 from .base import Hook, Run
 
 # Steps after the first are timed until there are this many, or they have taken this long.
@@ -22,7 +23,7 @@ class Forecast(Hook):
         self._seconds: list[float] = []  # of each timed step, had its views been of full size
         self.is_given = False
 
-    def after_step(self, batch: Any, output: Output) -> None:
+    def after_step(self, batch: Batch[Any], output: Output) -> None:
         if self.is_given:
             return
         run = self.run

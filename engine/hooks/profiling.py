@@ -9,6 +9,7 @@ from torch.profiler import profile
 from ...common.files import write_text
 from ...common.ownership import is_run_file
 from ...methods import Output
+from ...pipelines.batch import Batch
 from ..run_folder import TRACE_FILE
 from .base import Hook, Run
 
@@ -26,7 +27,7 @@ class Profiling(Hook):
     def on_start(self) -> None:
         self._start_if_due()
 
-    def after_step(self, batch: Any, output: Output) -> None:
+    def after_step(self, batch: Batch[Any], output: Output) -> None:
         if self._profiler is not None and self.run.step == self._stop:
             self._write(self._profiler)
         self._start_if_due()

@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import TypeVar
 
 from ...common.timing import StageTimer
 from ...methods import Method
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
 
+TaskConfig = TypeVar("TaskConfig", bound=BaseConfig, default=BaseConfig)
+
+
 class BatchMemory(NamedTuple):
     """What one process's share of a batch takes."""
 
@@ -27,16 +31,18 @@ class BatchMemory(NamedTuple):
     reserved: int  # bytes on the device for the loader, the views and their making
 
 
-class Task(ABC):
+class Task(ABC, Generic[TaskConfig]):
     Config: ClassVar[type[BaseConfig]]
-    unit: ClassVar[str]  # what the progress line counts
+    samples_are: ClassVar[str]  # what the progress line counts
 
     samples: int
     views: tuple[int, ...] = (2,)
     encoder: Encoder
     labels: Tensor | None = None  # by sample id, for the online probe
 
-    def __init__(self, settings: Any, device: torch.device, dtype: torch.dtype, network: nn.Module | None) -> None:
+    def __init__(
+        self, settings: TaskConfig, device: torch.device, dtype: torch.dtype, network: nn.Module | None
+    ) -> None:
         """Check the data and build the backbone. Slow preparation belongs in `open_loader`."""
         self.config = settings
         self.device = device
@@ -74,7 +80,7 @@ class Task(ABC):
     @abstractmethod
     def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Batch[Any]]: ...
 
-    def check_method(self, method: Method) -> None:  # noqa: B027 (optional)
+    def check_method(self, method: Method) -> None:
         """Refuse a method that cannot train on these views."""
 
     def batch_memory(self, order: Order) -> BatchMemory | None:
@@ -100,7 +106,7 @@ class Task(ABC):
         """At logging time: scores of the method's state against labels that the method never sees."""
         return {}
 
-    def show(self, batch: Batch[Any], board: "SummaryWriter") -> None:  # noqa: B027 (optional)
+    def show(self, batch: Batch[Any], board: "SummaryWriter") -> None:
         """Put a sample of the views on TensorBoard."""
 
     def bad_files(self) -> dict[str, str]:

@@ -41,9 +41,9 @@ class WalkConfig(_GinConfig):
     """The random walks that make a node's views."""
 
 
-class GraphTask(ResidentTask):
+class GraphTask(ResidentTask[GraphConfig | WalkConfig]):
     Config: ClassVar[type[_GinConfig]] = GraphConfig
-    unit = "graphs"
+    samples_are = "graphs"
     encoder: GraphEncoder
 
     def __init__(
@@ -90,6 +90,7 @@ class GraphTask(ResidentTask):
     def open_feed(self) -> ResidentFeed:
         if self._walks:
             return WalkFeed(self.file.links, self._walks, self.device)
+        assert isinstance(self.config.views, GraphEdits)
         return EditFeed(self.file.graphs(self.encoder.kinds), self.config.views, self.device)
 
     def evaluate(self, samples: int, board: object) -> dict[str, float]:
@@ -103,4 +104,4 @@ class GraphTask(ResidentTask):
 
 class WalkTask(GraphTask):
     Config = WalkConfig
-    unit = "nodes"
+    samples_are = "nodes"

@@ -32,9 +32,9 @@ if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
 
-class ImageTask(Task):
+class ImageTask(Task[ImageConfig]):
     Config = ImageConfig
-    unit = "images"
+    samples_are = "images"
     encoder: ImageEncoder
 
     def __init__(

@@ -49,9 +49,9 @@ class InteractionConfig(ResidentConfig):
     """With `split`, the share that is left for `viewmill eval rank`."""
 
 
-class InteractionTask(ResidentTask):
+class InteractionTask(ResidentTask[InteractionConfig]):
     Config = InteractionConfig
-    unit = "pairs"
+    samples_are = "pairs"
     encoder: Recommender
 
     def __init__(

@@ -14,7 +14,7 @@ from ...pipelines.batch import Batch
 from ...pipelines.order import Order
 from ...pipelines.resident import ResidentFeed
 from ..config import Config
-from .base import Task
+from .base import Task, TaskConfig
 
 
 class ResidentConfig(Config):
@@ -22,13 +22,11 @@ class ResidentConfig(Config):
     """The network is never compiled, since no two batches have the same shape."""
 
 
-class ResidentTask(Task):
+class ResidentTask(Task[TaskConfig]):
     accounts: list[str]  # of the rows of every file that was read
     stage_seconds: StageTimer
 
-    def __init__(
-        self, config: ResidentConfig, device: torch.device, dtype: torch.dtype, network: nn.Module | None
-    ) -> None:
+    def __init__(self, config: TaskConfig, device: torch.device, dtype: torch.dtype, network: nn.Module | None) -> None:
         super().__init__(config, device, dtype, network)
         if network is not None:
             raise UserError("Only methods for images take your own module as their backbone.")

@@ -38,9 +38,9 @@ class TextConfig(ResidentConfig):
     """A file of words that get no synonyms. Null means scikit-learn's English ones."""
 
 
-class TextTask(ResidentTask):
+class TextTask(ResidentTask[TextConfig]):
     Config = TextConfig
-    unit = "sentences"
+    samples_are = "sentences"
     encoder: TextEncoder
 
     def __init__(self, config: TextConfig, device: torch.device, dtype: torch.dtype, network: nn.Module | None) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...common.ragged import Ragged, Sparse, counting, offsets_of
-from ..resident import Samples
+from ..batch import Samples
 
 
 def linked(sources: Tensor, targets: Tensor, nodes: int) -> Ragged:

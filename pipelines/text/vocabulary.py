@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...common.errors import import_extra
 from ...common.ragged import EMPTY, Ragged, counting
-from ..resident import Samples
+from ..batch import Samples
 
 TEXTS_AT_ONCE = 10_000
 
