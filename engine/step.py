@@ -123,7 +123,7 @@ class Stepper:
         self._schedule.set_step(step)
         with self._accelerator.autocast() if self._accelerator else nullcontext():
             self.method.before_step(step)
-        self.method.draw(batch)
+            self.method.draw(batch)
         for parameter in self.method.restarted(step):
             for value in self.optimiser.state[parameter].values():
                 value.zero_()

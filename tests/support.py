@@ -53,8 +53,11 @@ LIBRARIES = {
     "ffcv": "viewmill.pipelines.images.loaders.ffcv",
 }
 
+TINY_VIT = str(ROOT / "tests/reference/tiny_vit.safetensors")  # a teacher that needs no download
+
 # Every method, small enough for the 64 test images, with its queue full and its options in use within a few steps.
 _FITTED = {
+    "distil": {"teacher": TINY_VIT, "teacher_size": 32},
     "swav": {"queue": 16, "queue_from_epoch": 0, "prototypes": 12},
     "memory-bank": {"negatives": 24},
     "deepcluster": {"clusters": 5, "components": 8},
@@ -63,6 +66,8 @@ _FITTED = {
     "novel-categories": {"new_classes": 2, "rotation_weight": 1, "pseudo_from": 0.2},
 }
 _VARIANTS = {
+    "adapt with a teacher": {"teacher": TINY_VIT},
+    "distil live": {"teacher": TINY_VIT, "teacher_size": 32, "cache_gib": 0},
     "moco-v2 symmetric": {"symmetric": True, "queue": 7},
     "lewel-b averaged norm": {"averaged_norm": True},
     "inpainting adversarial": {"adversarial": 0.01, "mask": "centre"},

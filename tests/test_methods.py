@@ -18,6 +18,7 @@ from support import (
     METHODS,
     QUICK,
     ROOT,
+    TINY_VIT,
     assert_identical,
     expecting_updates,
     final_state,
@@ -50,6 +51,9 @@ every_method = pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("recipe", [name for name in recipe_names() if not name.endswith("-base")])
 def test_every_recipe_builds_its_method(recipe):
     config, method_class = load_config(recipe)
+    has_teacher = bool(getattr(config.method, "teacher", None))
+    if has_teacher:
+        config, _ = load_config(recipe, {"method.teacher": TINY_VIT, "method.teacher_size": 32})
     encoder = ImageEncoder.untrained("small", IMAGENET).with_front(config.front).check_sizes([32])
     backbone = encoder.backbone
     setup = Setup(
@@ -61,7 +65,7 @@ def test_every_recipe_builds_its_method(recipe):
         torch.arange(20_000) % 10,
         encoder,
     )
-    with torch.device("cpu" if config.front else "meta"):
+    with torch.device("cpu" if config.front or has_teacher else "meta"):
         assert method_class(config.method, backbone, setup).backbone is backbone
 
 
