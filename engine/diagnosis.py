@@ -24,7 +24,9 @@ from ..pipelines.order import Order
 from .launch import choose_precision
 
 LIBRARIES = ("viewmill", "torch", "torchvision", "triton", "numba", "kornia", "accelerate", "timm", "simplejpeg")
-VIEW = View(size=48, count=2, jitter=Jitter(p=0.9, hue=0.5), grey=0.2, blur=Blur(p=0.5), solarise=0.3)
+VIEW = View(
+    size=48, count=2, vertical_flip=0.5, turn=1, jitter=Jitter(p=0.9, hue=0.5), grey=0.2, blur=Blur(p=0.5), solarise=0.3
+)
 PICTURES = 16
 COLOUR_TOLERANCE = 1e-3  # on the scale from 0 to 1
 CROP_TOLERANCE = 1.0  # in grey levels, on average

@@ -42,7 +42,7 @@ def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("1", "true")
 
 
-def _wants_cuda() -> bool:
+def wants_cuda() -> bool:
     return torch.cuda.is_available() and not _is_set("ACCELERATE_USE_CPU")
 
 
@@ -67,13 +67,13 @@ def _launcher_precision() -> str | None:
 
 def choose_precision(asked: str) -> str:
     """`auto` follows the launcher's --mixed_precision if that was given, and otherwise the hardware."""
-    if asked == "fp16" and not _wants_cuda():
+    if asked == "fp16" and not wants_cuda():
         raise UserError("fp16 needs a GPU. Use bf16 or fp32.")
     if asked != "auto":
         return asked
     if launcher := _launcher_precision():
         return choose_precision(launcher)
-    if _wants_cuda():
+    if wants_cuda():
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     from llvmlite.binding import get_host_cpu_features
 
@@ -110,7 +110,7 @@ def start_accelerator(config: Config) -> tuple[Accelerator, str]:
     precision = choose_precision(config.precision)
     AcceleratorState._reset_state()  # it remembers the precision of an earlier run in this process
     accelerator = Accelerator(
-        cpu=not _wants_cuda() and "WORLD_SIZE" not in os.environ,
+        cpu=not wants_cuda() and "WORLD_SIZE" not in os.environ,
         mixed_precision=precision if precision in ("bf16", "fp16") else "no",
         kwargs_handlers=[
             # Queues and banks are kept equal by the methods; DDP must not overwrite them.

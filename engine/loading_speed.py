@@ -3,8 +3,7 @@
 import math
 import tempfile
 import time
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..common.errors import UserError
 from ..common.progress import say
 from ..pipelines.images.decode import open_picture
 from ..pipelines.images.feed import ImageFeed
@@ -27,12 +27,14 @@ from ..pipelines.randomness import sample_ids
 from .tasks.image_settings import USUAL_CENTRE_SHARE, ImageConfig, open_feed, preprocessing_for
 
 BATCH_SIZE = 64
-SAMPLE_IMAGES = 512
+FEWEST_SAMPLED = 4
+MOST_SAMPLED = 512
 SAMPLE_BYTES = 2**29  # decoded
 WARMUP_BATCHES = 4  # that compile the kernels, and use up what was prefetched meanwhile
 CACHE_FILLING_EPOCHS = 3  # a large JPEG is kept at several scales
+FEWEST_BATCHES = 4  # that are timed, however long they take
 LONG_EPOCH = 100_000  # entries, so that a DataLoader's workers never drain
-Rate = int | str  # images a second, or why there is no figure
+Rate = float | str  # images a second, or why there is no figure
 
 
 class LoadingSpeed:
@@ -45,10 +47,21 @@ class LoadingSpeed:
         self._seconds = seconds
         self._preprocessing = preprocessing_for(config, source)
         self._streamed = self._feed(source, "native")
-        affordable = SAMPLE_BYTES // max(self._streamed.loader.footprint.mean, 1)
-        ids = sample_ids(len(source), min(max(affordable, 1), SAMPLE_IMAGES))
-        self._sample = Subset(source, np.array(ids))
-        self._batch_size = min(BATCH_SIZE, len(ids))
+        self._sample = self._sound_sample()
+        self._batch_size = min(BATCH_SIZE, len(self._sample))
+
+    def _sound_sample(self) -> Source:
+        loader = self._streamed.loader
+        affordable = SAMPLE_BYTES // max(loader.footprint.mean, 1)
+        ids = sample_ids(len(self._source), min(max(affordable, FEWEST_SAMPLED), MOST_SAMPLED))
+        results = self._source.map(self._check, ids, loader.workers)
+        sound = [image for image, result in results if not isinstance(result, BadImage)]
+        if not sound:
+            raise UserError(f"None of {len(ids)} files tried in {self._source.path} can be read. See `viewmill scan`.")
+        return Subset(self._source, np.array(sound))
+
+    def _check(self, data: bytes) -> None:
+        open_picture(data).decode(self._preprocessing.format, reduction=8)
 
     def report(self) -> dict[str, Any]:
         stages = self._stages()
@@ -58,7 +71,7 @@ class LoadingSpeed:
             packing = self._packing(Path(scratch), loaders["native"])
         return {
             "images": len(self._source),
-            "views": " + ".join(f"{view.count}×{view.size}" for view in self._config.views.values()),
+            "views": ["{} of {}×{}".format(view.count, *view.shape) for view in self._config.views.values()],
             "device": torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "CPU",
             "threads": self._streamed.loader.workers.threads,
             "default loader": self._default_choice(),
@@ -86,17 +99,15 @@ class LoadingSpeed:
             torch.cuda.synchronize(self._device)
         return time.perf_counter()
 
-    def _rate(self, batches: Iterator[object], warmup: int = WARMUP_BATCHES, at_once: int = 1) -> int:
+    def _rate(self, batches: Iterator[object], warmup: int = WARMUP_BATCHES, at_once: int = 1) -> float:
         """Batches are counted `at_once`, as a DataLoader's workers all deliver at about the same time."""
-        assert isinstance(batches, Generator)
-        with closing(batches):
-            _drain(batches, warmup)
-            started = self._now()
-            done = 0
-            while time.perf_counter() - started < self._seconds:
-                _drain(batches, at_once)
-                done += at_once
-            return round(done * self._batch_size / (self._now() - started))
+        _drain(batches, warmup)
+        started = self._now()
+        done = 0
+        while done < FEWEST_BATCHES or time.perf_counter() - started < self._seconds:
+            _drain(batches, at_once)
+            done += at_once
+        return done * self._batch_size / (self._now() - started)
 
     def _stages(self) -> dict[str, int]:
         """The rate of each stage if it had all the threads to itself. On a GPU, `augment` is only its launching."""
@@ -106,15 +117,14 @@ class LoadingSpeed:
         _drain(batches, WARMUP_BATCHES)
         before = feed.reader.seconds.totals()
         started = time.perf_counter()
-        images = 0
-        while time.perf_counter() - started < self._seconds or images < WARMUP_BATCHES * self._batch_size:
-            next(batches)
-            images += self._batch_size
-        after = feed.reader.seconds.totals()
+        rate = self._rate(batches, warmup=0)
+        elapsed = time.perf_counter() - started
+        busy = {stage: (total - before[stage]) / elapsed for stage, total in feed.reader.seconds.totals().items()}
+        # The workers' times are summed over the threads. Augmenting is timed once, by the caller.
         threads = dict.fromkeys(("read", "decode", "crop"), feed.loader.workers.threads) | {"augment": 1}
-        return {stage: round(images * each / (after[stage] - before[stage])) for stage, each in threads.items()}
+        return {stage: round(rate * each / busy[stage]) for stage, each in threads.items()}
 
-    def _loader_rate(self, choice: str, scratch: Path) -> int:
+    def _loader_rate(self, choice: str, scratch: Path) -> float:
         """For those that decode once, this is the rate of later epochs."""
         epochs = {"cached": CACHE_FILLING_EPOCHS, "resident": 1}.get(choice, 0)
         warmup = WARMUP_BATCHES + epochs * len(self._sample) // self._batch_size
@@ -123,29 +133,23 @@ class LoadingSpeed:
     def _torchvision_rate(self) -> Rate:
         if self._preprocessing.format != RGB:
             return f"not timed: it would turn {self._preprocessing.format} into {RGB}"
-        workers = self._streamed.loader.workers
+        workers = self._streamed.loader.workers.threads
         load = TorchvisionViews(list(self._config.views.values()), self._preprocessing.statistics)
-        results = self._sample.map(_if_sound, range(len(self._sample)), workers)
-        files = [data for _, data in results if not isinstance(data, BadImage)]
+        files = [self._sample.read(image) for image in range(len(self._sample))]
         samples = Samples(files * math.ceil(LONG_EPOCH / len(files)), load)
-        batches = endless_batches(samples, self._batch_size, workers.threads, self._device)
-        return self._rate(batches, workers.threads, at_once=workers.threads)
+        batches = endless_batches(samples, self._batch_size, workers, self._device)
+        return self._rate(batches, workers, at_once=workers)
 
     def _packing(self, scratch: Path, unpacked: Rate) -> dict[str, Any]:
         say("Timing a pack.")
-        side = math.ceil(max(view.size for view in self._config.views.values()) / USUAL_CENTRE_SHARE)
+        side = math.ceil(max(max(view.shape) for view in self._config.views.values()) / USUAL_CENTRE_SHARE)
         path = scratch / "sample.pack"
         pack(self._sample, path, Conversion(short_side=side), self._config.loading.threads)
         rate = self._rate(self._batches(self._feed(open_source(path), "native")))
-        found: dict[str, Any] = {"option": f"--short-side {side}", "images a second": rate}
-        if isinstance(unpacked, int):
+        found: dict[str, Any] = {"option": f"--short-side {side}", "images a second": round(rate)}
+        if not isinstance(unpacked, str):
             found["times the native loader"] = round(rate / max(unpacked, 1), 2)
         return found | {"megabytes": round(path.stat().st_size * len(self._source) / len(self._sample) / 1e6, 1)}
-
-
-def _if_sound(data: bytes) -> bytes:
-    open_picture(data).stored(reduction=8)
-    return data
 
 
 def _drain(batches: Iterator[object], number: int) -> None:
@@ -156,6 +160,7 @@ def _drain(batches: Iterator[object], number: int) -> None:
 def _attempt(name: str, measure: Callable[[], Rate]) -> Rate:
     say(f"Timing {name}.")
     try:
-        return measure()
+        rate = measure()
     except Exception as error:  # whatever stops an optional library is the finding
         return not_usable(error)
+    return rate if isinstance(rate, str) else round(rate)

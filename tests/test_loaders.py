@@ -37,7 +37,7 @@ from viewmill.pipelines.images.sources import open_source
 from viewmill.pipelines.images.views import Blur, Jitter, View
 from viewmill.pipelines.order import Order
 
-VIEWS = [View(size=24, count=2), View(size=9, area=(0.05, 0.2))]
+VIEWS = [View(size=24, count=2), View(size=(9, 13), area=(0.05, 0.2))]
 each_loader = pytest.mark.parametrize("loader", [pytest.param(name, marks=pytest.mark.kernels) for name in LOADERS])
 
 
@@ -49,7 +49,7 @@ def gaps_from_pillow(feed, crops, opened=lambda image: image.convert("RGB")):
         original = opened(Image.open(feed.source.path / feed.source.name(image)))
         for view, (left, top, width, height) in zip(views, crops.boxes[place].tolist(), strict=True):
             expected = original.resize(
-                view.shape[1:3], Image.Resampling.BILINEAR, (left, top, left + width, top + height)
+                view.shape[2:0:-1], Image.Resampling.BILINEAR, (left, top, left + width, top + height)
             )
             gaps.append(np.abs(view[place] - np.asarray(expected, float)).mean())
     return np.array(gaps)
@@ -292,8 +292,8 @@ def test_dalis_gpu_graph_is_valid():
     need("dali")
     from viewmill.pipelines.images.loaders.dali import define_pipeline
 
-    assert b"mixed" in define_pipeline([224, 96], True, 8, 2, on_gpu=True).serialize()
-    assert b"mixed" not in define_pipeline([224, 96], False, 8, 2, on_gpu=True).serialize()
+    assert b"mixed" in define_pipeline([[224, 224], [96, 128]], True, 8, 2, on_gpu=True).serialize()
+    assert b"mixed" not in define_pipeline([[224, 224], [96, 128]], False, 8, 2, on_gpu=True).serialize()
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def endless_batches(
 
 
 class TorchvisionViews:
-    """A recipe's views of a file's bytes, through Pillow and torchvision. Extra Kornia steps are left out."""
+    """A recipe's views of a file's bytes, through Pillow and torchvision. Turns and Kornia steps are left out."""
 
     def __init__(self, views: Sequence[View], statistics: Statistics) -> None:
         self._transforms = [_transform(view, statistics) for view in views for _ in range(view.count)]
@@ -60,11 +60,12 @@ class TorchvisionViews:
 def _transform(view: View, statistics: Statistics) -> v2.Compose:
     jitter = view.jitter
     colours = v2.ColorJitter(jitter.brightness, jitter.contrast, jitter.saturation, jitter.hue)
-    blur = v2.GaussianBlur(int(BLUR_SHARE * view.size) | 1, view.blur.sigma)
+    blur = v2.GaussianBlur(int(BLUR_SHARE * min(view.shape)) | 1, view.blur.sigma)
     return v2.Compose(
         [
-            v2.RandomResizedCrop(view.size, view.area, view.aspect),
+            v2.RandomResizedCrop(view.shape, view.area, view.aspect),
             v2.RandomHorizontalFlip(view.flip),
+            v2.RandomVerticalFlip(view.vertical_flip),
             v2.RandomApply([colours], jitter.p),
             v2.RandomGrayscale(view.grey),
             v2.RandomApply([blur], view.blur.p),

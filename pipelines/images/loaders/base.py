@@ -50,7 +50,7 @@ class Crops:
     ids: NDArray[np.int64]  # the plan's, with stand-ins for bad files
     boxes: NDArray[np.float32]  # (images, views, 4), in pixels of the upright, full-size picture
     sizes: NDArray[np.int64]  # (images, 2): that picture's height and width
-    pixels: list[Tensor]  # one per resolution: (views, images, size, size, channels), uint8 or uint16
+    pixels: list[Tensor]  # one per resolution: (views, images, height, width, channels), uint8 or uint16
 
 
 class Reserved(NamedTuple):
@@ -95,10 +95,10 @@ class Loader(ABC):
     def set_resolutions(self, resolutions: list[Resolution]) -> None:
         """Not while crops are being made."""
         self.resolutions = resolutions
-        self.view_sizes = np.repeat([each.size for each in resolutions], [each.count for each in resolutions])
+        self.view_shapes = np.array([each.shape for each in resolutions for _ in range(each.count)])
 
     def crop_shapes(self, images: int) -> list[tuple[int, ...]]:
-        return [(each.count, images, each.size, each.size, self.reader.format.channels) for each in self.resolutions]
+        return [(each.count, images, *each.shape, self.reader.format.channels) for each in self.resolutions]
 
     def blank(self, plan: StepPlan) -> Crops:
         """Host buffers for one step, to be filled."""
@@ -115,7 +115,7 @@ class Loader(ABC):
         """The most by which a decoder may shrink a picture with these boxes."""
         if self.settings.full_scale:
             return 1
-        allowed = allowed_reduction(boxes, self.view_sizes * self.oversampling)
+        allowed = allowed_reduction(boxes, self.view_shapes * self.oversampling)
         return max(each for each in REDUCTIONS if each <= max(allowed, 1))
 
     def bind_thread(self) -> None:

@@ -24,7 +24,7 @@ OUT_OF_MEMORY = re.compile("Can't allocate|out of memory|bad_alloc")
 
 
 def define_pipeline(
-    sizes: Sequence[int], encoded: bool, batch_size: int, threads: int, on_gpu: bool, gpu: int | None = None
+    shapes: Sequence[Sequence[int]], encoded: bool, batch_size: int, threads: int, on_gpu: bool, gpu: int | None = None
 ) -> Any:
     """`on_gpu`, decoding is `mixed` and resizing runs there. Without `encoded`, the input is pixels."""
     pipeline = dali.Pipeline(batch_size, threads, device_id=gpu, prefetch_queue_depth=1)
@@ -39,13 +39,13 @@ def define_pipeline(
         views = [
             dali.fn.resize(
                 pictures,
-                size=[size, size],
+                size=shape,
                 roi_start=corners[view, 0],
                 roi_end=corners[view, 1],
                 antialias=True,
                 interp_type=dali.types.INTERP_LINEAR,
             )
-            for view, size in enumerate(sizes)
+            for view, shape in enumerate(shapes)
         ]
         pipeline.set_outputs(*views)
     return pipeline
@@ -83,9 +83,9 @@ class DaliLoader(LibraryLoader):
         encoded = self.reader.format == RGB
         if self._pipeline is None or self._pipeline.max_batch_size < len(pictures):
             on_gpu = self.device.type == "cuda"
-            sizes = self.view_sizes.tolist()
+            shapes = self.view_shapes.tolist()
             gpu = self.device.index if on_gpu else None
-            self._pipeline = define_pipeline(sizes, encoded, len(pictures), self.workers.threads, on_gpu, gpu)
+            self._pipeline = define_pipeline(shapes, encoded, len(pictures), self.workers.threads, on_gpu, gpu)
         inputs = [_as_file(picture) for picture in pictures] if encoded else pictures
         starts = boxes[..., [1, 0]]
         ends = starts + boxes[..., [3, 2]]
