@@ -118,6 +118,7 @@ def test_one_launch_shares_it_and_changed_data_or_another_launch_does_not(folder
 
     def reads_of_a_new_feed():
         feed = cached(data)
+        feed.loader.crops([])  # opens the cache, which reads files for the set's fingerprint
         views, _, reads = epochs(feed, 0, 1)
         return torch.equal(views, expected), len(reads)
 

@@ -47,7 +47,7 @@ def endless_batches(
 
 
 class TorchvisionViews:
-    """A recipe's views of a file's bytes, through Pillow and torchvision. Turns and Kornia steps are left out."""
+    """A recipe's views of a file's bytes, through Pillow and torchvision. Extra Kornia steps are left out."""
 
     def __init__(self, views: Sequence[View], statistics: Statistics) -> None:
         self._transforms = [_transform(view, statistics) for view in views for _ in range(view.count)]
@@ -58,14 +58,17 @@ class TorchvisionViews:
 
 
 def _transform(view: View, statistics: Statistics) -> v2.Compose:
+    height, width = view.shape
+    turns = v2.RandomChoice([v2.RandomRotation((degrees, degrees)) for degrees in (0, 90, 180, 270)])
     jitter = view.jitter
     colours = v2.ColorJitter(jitter.brightness, jitter.contrast, jitter.saturation, jitter.hue)
     blur = v2.GaussianBlur(int(BLUR_SHARE * min(view.shape)) | 1, view.blur.sigma)
     return v2.Compose(
         [
-            v2.RandomResizedCrop(view.shape, view.area, view.aspect),
+            v2.RandomResizedCrop(view.shape, view.area, [each * width / height for each in view.aspect]),
             v2.RandomHorizontalFlip(view.flip),
             v2.RandomVerticalFlip(view.vertical_flip),
+            v2.RandomApply([turns], view.turn),
             v2.RandomApply([colours], jitter.p),
             v2.RandomGrayscale(view.grey),
             v2.RandomApply([blur], view.blur.p),
