@@ -1,7 +1,7 @@
 """viewmill's public Python API."""
 
 from .common.errors import UserError
-from .engine.interface import Embedded, embed, load_backbone, train
+from .engine.interface import Embedded, embed, load_backbone, train, transform
 from .engine.own_augment import Augment
 from .engine.own_loader import ImageBatch, Loader
 from .methods import Method, MethodConfig, Output, ops
@@ -21,4 +21,5 @@ __all__ = [
     "load_backbone",
     "ops",
     "train",
+    "transform",
 ]

@@ -23,7 +23,7 @@ def say(message: str) -> None:
 class Progress:
     def __init__(self, title: str, total: int, done: int = 0, shown: bool = True) -> None:
         self._title = title
-        self._total = total
+        self.total = total
         self._first = done
         self._shown = shown
         self._started = time.monotonic()
@@ -47,10 +47,10 @@ class Progress:
 
     def update(self, done: int, detail: str = "", log: bool = False) -> None:
         now = time.monotonic()
-        left = (now - self._started) * (self._total - done) / max(done - self._first, 1)
-        parts = f"{self._title} {done:,}/{self._total:,}", detail, f"{timedelta(seconds=round(left))} left"
+        left = (now - self._started) * (self.total - done) / max(done - self._first, 1)
+        parts = f"{self._title} {done:,}/{self.total:,}", detail, f"{timedelta(seconds=round(left))} left"
         line = "  ".join(filter(None, parts))
-        self._bar.update(self._task, completed=done, description=line)
+        self._bar.update(self._task, completed=done, total=self.total, description=line)
         is_due = self._bar.disable and now - self._logged >= LOG_SECONDS
         if self._shown and (log or is_due):
             self._logged = now

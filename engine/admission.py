@@ -10,11 +10,12 @@ from torch import nn
 from ..common.collectives import rank
 from ..common.errors import UserError
 from ..common.progress import say
-from ..models.encoders.base import WEIGHTS_FILE, load_strictly, read_weights
+from ..models.encoders.base import load_strictly, read_weights
 from .config import Config
+from .extending import keep_result
 from .launch import HostGroup
 from .run_folder import RunFolder
-from .run_record import RunRecord, earlier_run
+from .run_record import RunRecord, earlier_run, has_finished
 from .tasks import Task
 
 MOST_SHOWN = 8
@@ -47,13 +48,19 @@ def _admit(folder: RunFolder, config: Config, task: Task, network: nn.Module | N
         "network": None if network is None else _digest(network),
         "directory": str(Path.cwd()),
     }
+    request = config.request
+    record |= {"first_step": request.first_step, "minutes": request.minutes}
     earlier = earlier_run(folder.path)
     if earlier is None:
         folder.record = record
         return False
 
-    is_finished = earlier.finished and (folder.path / WEIGHTS_FILE).exists()
-    changes = [*_changed_inputs(earlier, record, task), *config.request.changes]
+    is_finished = has_finished(folder.path, earlier)
+    takes_new_data = request.is_extension and task.takes_new_data
+    changes = [] if takes_new_data else _changed_data(earlier, record, task)
+    if earlier.request is not None and earlier.network != record["network"]:
+        changes.append("the backbone is another module")
+    changes += request.changes
     if changes:
         state = "a finished run, which is never overwritten" if is_finished else "a run that cannot resume"
         raise UserError(
@@ -61,24 +68,28 @@ def _admit(folder: RunFolder, config: Config, task: Task, network: nn.Module | N
         )
     if config.request.kept:
         say(f"The run keeps the settings that it began with: {'; '.join(config.request.kept[:MOST_SHOWN])}.")
+    if earlier.request is None:  # version 0.1.0 began this run
+        del record["request"]
+    elif not request.is_extension:
+        record["request"] = earlier.request.model_dump()
+    if request.is_extension:
+        folder.record = record | {"chunks": earlier.chunks, "outputs": earlier.outputs}
+        keep_result(folder.path, earlier, request.first_step, task.samples)
+        return False
     if is_finished:
-        say(f"{folder.path} is a finished run of this command. It is left as it is.")
+        say(
+            f"{folder.path} is a finished run of this command. It is left as it is; raise --epochs to train it further."
+        )
     folder.record = earlier.model_dump(exclude_unset=True) | record
-    if earlier.request is not None:
-        folder.record["request"] = earlier.request.model_dump()
-    else:
-        del folder.record["request"]
     return is_finished
 
 
-def _changed_inputs(earlier: RunRecord, record: dict[str, Any], task: Task) -> list[str]:
+def _changed_data(earlier: RunRecord, record: dict[str, Any], task: Task) -> list[str]:
     changes = []
     if earlier.data.samples != task.samples:
         changes.append(f"the data had {earlier.data.samples:,} samples, now {task.samples:,}")
     elif earlier.data.fingerprint != record["data"]["fingerprint"]:
         changes.append(f"the data has as many samples, but {task.describe_change(earlier.data.fingerprint)}")
-    if earlier.request is not None and earlier.network != record["network"]:
-        changes.append("the backbone is another module")
     return changes
 
 

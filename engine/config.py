@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from ..common.settings import Settings, Share
+from ..common.urls import Url, as_path
 from ..methods import MethodConfig
 from ..pipelines.tables.words import column_names
 from .checkpoints import Saving
@@ -37,7 +38,9 @@ def _usable(path: Path) -> Path:
     return path
 
 
-def _in_utf8(path: Path) -> Path:
+def _local(path: Path) -> Path:
+    if isinstance(path, Url):
+        raise ValueError("a run is written to a local folder")
     try:
         str(path).encode()
     except UnicodeEncodeError as error:
@@ -60,7 +63,7 @@ def _as_one_if_alone(paths: tuple[Path, ...]) -> str | list[str] | None:
 
 Names = Annotated[tuple[str, ...], BeforeValidator(column_names)]  # a list, or parted by commas
 Columns = Names
-UsablePath = Annotated[Path, AfterValidator(_usable)]
+UsablePath = Annotated[Path, AfterValidator(_usable), AfterValidator(as_path)]
 Paths = Annotated[tuple[UsablePath, ...], BeforeValidator(_as_several), PlainSerializer(_as_one_if_alone)]
 
 
@@ -88,6 +91,7 @@ class Request(BaseModel):
     planned_steps: int | None = Field(default=None, exclude=True)  # where the settings alone do not give them
     done_epochs: float = Field(default=0, exclude=True)  # before `first_step`
     minutes: float | None = Field(default=None, exclude=True)  # for the steps from `first_step` on
+    limits_length: bool = Field(default=False, exclude=True)  # epochs or steps bound a timed run too
     started: float = Field(default_factory=time.monotonic, exclude=True)  # when the command was given
     reasons: list[str] = Field(default=[], exclude=True)  # for what `auto` chose
 
@@ -99,7 +103,7 @@ class Config(Settings):
     """What to train on: one path, or several."""
     val: UsablePath | None = None
     """Labelled data to score on."""
-    out: Annotated[UsablePath, AfterValidator(_in_utf8)] | None = None
+    out: Annotated[UsablePath, AfterValidator(_local)] | None = None
     """The folder for the run."""
     seed: NonNegativeInt = Field(0, lt=2**63)
     """Decides the starting weights, the order of the samples and every augmentation."""
@@ -153,6 +157,11 @@ class Config(Settings):
     @property
     def request(self) -> Request:
         return self._request
+
+    def with_request(self, request: Request) -> Self:
+        copy = self.model_copy()
+        copy._request = request
+        return copy
 
     def total_steps(self, steps_per_epoch: int) -> int:
         request = self.request

@@ -17,6 +17,9 @@ from ..methods import Method
 from ..models.backbone import Backbone
 from ..models.encoders.images import ImageEncoder
 from ..models.encoders.loading import load_encoder
+from ..pipelines.images.sources import open_source
+from ..pipelines.images.transform import Transform
+from .auto import AUTO
 from .config import Paths
 from .configure import load_config
 from .explain import validated
@@ -36,9 +39,10 @@ class Embedded(NamedTuple):
     names: list[str]
 
 
-def train(recipe: str | Path, data: Data, out: str | Path, **settings: Any) -> Path:
+def train(recipe: str | Path = AUTO, data: Data = (), out: str | Path = "", **settings: Any) -> Path:
     """Train, or resume, and return the run's folder.
 
+    With no recipe, `auto` chooses one: `train(data=..., out=..., minutes=20)`.
     `settings` are the recipe's keys, such as `epochs=10` or `optimiser={"lr": 0.01}`. Two of them also take objects:
     `backbone`, a module from images to feature vectors or maps; and `method`, a subclass of `Method`, whose own
     settings then go in `method_settings`.
@@ -51,7 +55,7 @@ def train(recipe: str | Path, data: Data, out: str | Path, **settings: Any) -> P
     if isinstance(settings.get("method"), type):
         method = settings["method"]
         settings["method"] = settings.pop("method_settings", {})
-    config, method_class = load_config(recipe, {**settings, "data": data, "out": out}, method)
+    config, method_class = load_config(recipe, {**settings, "data": data, "out": out or None}, method)
     Training(config, method_class, network).run()
     return Path(out).expanduser()
 
@@ -67,6 +71,19 @@ def load_backbone(run: str | Path, network: nn.Module | None = None) -> Backbone
     return encoder.backbone.eval()
 
 
+def transform(run: str | Path, network: nn.Module | None = None, data: Data | None = None) -> Transform:
+    """What turns a PIL image into the backbone's input, as `embed` does.
+
+    Deep images need `data`, the set whose value range to use, if the weights have no range for them.
+    """
+    encoder = load_encoder(run, network=network)
+    if not isinstance(encoder, ImageEncoder):
+        raise UserError(f"Only image encoders have a transform, and {run} is an encoder of other data.")
+    if data is None:
+        return Transform(encoder.preprocessing)
+    return Transform(encoder.preprocessing.for_data(open_source(_data_paths(data))))
+
+
 def embed(
     run: str | Path,
     data: Data,
@@ -78,9 +95,14 @@ def embed(
 
     For deep images, `value_range` gives the values of black and white, and `no_data` that of missing pixels.
     """
-    paths = validated(DataPaths, {"data": data}).data
-    if not paths:
-        raise UserError("`data` names no path.")
+    paths = _data_paths(data)
     encoder = open_for_inference(run, network=network, value_range=value_range, no_data=no_data)
     features, names = embed_data(encoder, paths, default_device())
     return Embedded(features.cpu().numpy(), names)
+
+
+def _data_paths(data: Data) -> tuple[Path, ...]:
+    paths = validated(DataPaths, {"data": data}).data
+    if not paths:
+        raise UserError("`data` names no path.")
+    return paths

@@ -20,8 +20,10 @@ from ..pipelines.order import Order
 from .admission import admit
 from .checkpoints import Checkpoint, read_latest
 from .config import Config
+from .extending import fitted_to
 from .hooks.base import Hook, Run
 from .hooks.best import BestWeights
+from .hooks.deadline import Deadline
 from .hooks.divergence import DivergenceCheck
 from .hooks.forecast import Forecast
 from .hooks.logging import Logging
@@ -29,6 +31,7 @@ from .hooks.outputs import Outputs
 from .hooks.profiling import Profiling
 from .hooks.saving import Checkpointing, FinalWeights
 from .hooks.scoring import Scoring
+from .hooks.trackers import Trackers, require_trackers
 from .launch import DTYPES, HostGroup, start_accelerator
 from .run_folder import RunFolder
 from .sizing import follow_plan, out_of_memory, plan_run, should_halve_batch
@@ -43,6 +46,7 @@ class Training:
     def __init__(self, config: Config, method_class: type[Method], network: nn.Module | None = None) -> None:
         if not config.data:
             raise UserError("--data is required.")
+        require_trackers(config.log_with)
         self._trial_folder = tempfile.TemporaryDirectory() if config.dry_run else None
         out = self._trial_folder.name if self._trial_folder else config.out
         if out is None:
@@ -69,8 +73,21 @@ class Training:
                 f"Each process has {len(order.places)} samples a step, too few for {config.chunks or 1} chunk(s)."
             )
         steps = config.total_steps(order.steps_per_epoch)
+        if steps <= config.request.first_step:
+            raise UserError(
+                f"{config.out} has taken {config.request.first_step:,} steps. Ask for more to train it further."
+            )
         sweep = partial(task.sweep, order)
-        setup = Setup(task.samples, config.batch_size, steps, task.views, sweep, task.labels, task.encoder)
+        setup = Setup(
+            task.samples,
+            config.batch_size,
+            steps,
+            task.views,
+            sweep,
+            task.labels,
+            task.encoder,
+            config.request.first_step,
+        )
         method = self._method_class(config.method, self._backbone, setup)
         task.check_method(method)
         task.encoder.backbone = cast(Backbone, method.get_submodule(method.exported))
@@ -98,17 +115,21 @@ class Training:
         """In the order in which they are called."""
         if self.config.dry_run:
             return [Logging(run), Forecast(run)]
-        return [
-            Logging(run),
-            Forecast(run),
-            *([Profiling(run)] if self.config.monitor.profile else []),
-            DivergenceCheck(run),
-            FinalWeights(run),
-            Scoring(run),
-            Outputs(run),
-            BestWeights(run),
-            Checkpointing(run, partial(self._state, run)),
-        ]
+        config = self.config
+        hooks: list[Hook] = [Trackers(run)] if config.log_with else []
+        hooks.append(Logging(run))
+        if not config.request.minutes:
+            hooks.append(Forecast(run))
+        if config.monitor.profile:
+            hooks.append(Profiling(run))
+        hooks += [DivergenceCheck(run), FinalWeights(run), Scoring(run), Outputs(run), BestWeights(run)]
+        if self.method.domain == "images" and config.monitor.evaluations:
+            from .hooks.judging import Judging  # other kinds of data do not load the image libraries
+
+            hooks.append(Judging(run))
+        if config.request.minutes:
+            hooks.append(Deadline(run))
+        return [*hooks, Checkpointing(run, partial(self._state, run))]
 
     def run(self) -> None:
         """Train, or resume. A finished run is left as it is."""
@@ -145,7 +166,15 @@ class Training:
     def _train(self, run: Run) -> None:
         for hook in self._hooks:
             hook.on_start()
-        batches = self.task.batches(self.order, range(run.step, run.last_step))
+        while run.step < run.last_step:
+            self._take_steps(run)
+        for hook in self._hooks:
+            hook.on_end()
+
+    def _take_steps(self, run: Run) -> None:
+        """Until the last step, or until a hook moves it."""
+        last_step = run.last_step
+        batches = self.task.batches(self.order, range(run.step, last_step))
         for batch in run.throughput.timed(batches):
             run.is_mid_step = True
             output = run.stepper(batch, run.step)
@@ -153,11 +182,9 @@ class Training:
             run.step += 1
             for hook in self._hooks:
                 hook.after_step(batch, output)
-            if run.step == run.last_step:
+            if run.last_step != last_step:
                 break
             del batch, output  # the next batch can then take their memory
-        for hook in self._hooks:
-            hook.on_end()
 
     def _start(self) -> Run:
         checkpoint = read_latest(self.folder.path)
@@ -199,8 +226,11 @@ class Training:
 
     def _restore(self, run: Run, checkpoint: Checkpoint) -> None:
         with described_by(f"The checkpoint of step {run.step:,} in {self.folder.path}"):
+            if run.step == self.config.request.first_step:
+                checkpoint = fitted_to(checkpoint, self._state(run))
+            else:
+                run.last_step = checkpoint.values.get("last_step", run.last_step)
             run.stepper.restore(checkpoint.tensors, checkpoint.values)
-            run.last_step = checkpoint.values.get("last_step", run.last_step)
             for hook in self._hooks:
                 hook.restore(checkpoint)
         run.say(f"Resuming from step {run.step:,}.")
@@ -211,6 +241,7 @@ class Training:
         if run.is_main:
             launch = {"loader": loader, "device": hardware, "ranks": ranks(), "precision": self.precision}
             self.folder.begin(run.step, {"steps": self.method.setup.steps, "chunks": self.config.chunks, **launch})
+        run.say("\n".join(self.config.request.reasons))
         run.say(f"{self.task.describe()}\nLoader: {loader}")
         run.say(
             f"{type(self.method).__name__} on {ranks()} × {hardware}, "

@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -38,6 +38,7 @@ class RunFolder:
         self.path = path
         self.scratch = path / f"{WORK_PREFIX}scratch"  # for the loader, until the run is finished
         self.record: dict[str, Any] = {}
+        self.listeners: list[Callable[[int, dict[str, float]], None]] = []  # get each step's numbers too
         self._first_step = 1
         self._open_files = ExitStack()
         self._refuse_foreign_files()
@@ -143,11 +144,17 @@ class RunFolder:
     @contextmanager
     def _logging(self, step: int, values: dict[str, Any]) -> Iterator[None]:
         """Also to TensorBoard. A full disk costs the logs, and not the run."""
+        numbers = {
+            name: value
+            for name, value in values.items()
+            if isinstance(value, int | float) and not is_detail(name, values)
+        }
+        for listener in self.listeners:
+            listener(step, numbers)
         try:
             yield
-            for name, value in values.items():
-                if isinstance(value, int | float) and not is_detail(name, values):
-                    self.board.add_scalar(name, value, step)
+            for name, value in numbers.items():
+                self.board.add_scalar(name, value, step)
         except (OSError, UserError) as error:
             say(f"Cannot log step {step}: {error}")
 

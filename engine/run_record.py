@@ -43,6 +43,7 @@ class RunRecord(BaseModel):
     chunks: int | None = None
     finished: bool = True  # false while the scores or outputs are to come, though the weights may be there
     first_step: int = 0  # the step from which a finished run was trained further
+    minutes: float | None = None  # allowed from `first_step` on
     verdict: Verdict | None = None
     outputs: list[str] = []  # the name and checksum of each file that was written after the last step
     seconds: dict[str, float] = {}
@@ -79,6 +80,15 @@ def weights_to_build_from(start: str, out: Path | None) -> str:
     """Version 0.1.0 built some public models with other layers, so its runs go on with the network that they stored."""
     record = earlier_run(out)
     return str(out) if record is not None and record.request is None else start
+
+
+def has_finished(run: Path, record: RunRecord) -> bool:
+    return record.finished and (run / WEIGHTS_FILE).exists()
+
+
+def earlier_weights(run: Path, step: int) -> Path:
+    """Where a run that is trained further keeps the result that it had at this step."""
+    return run / f"backbone-step-{step}.safetensors"
 
 
 def stored_fingerprint(out: Path | None) -> str | None:

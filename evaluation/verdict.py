@@ -1,22 +1,16 @@
 """Whether trained weights are better than others, judged on the same images."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Literal
 
-import torch
-import torch.nn.functional as F
 from pydantic import BaseModel
 from scipy.special import ndtri
 from torch import Tensor
 
-from .features import Labelled
 from .intervals import UPPER_QUANTILE
-from .knn import knn_predict, nearest, suitable_k
 
 Outcome = Literal["better", "level", "worse"]
 RELATIONS = {"better": "better than", "level": "level with", "worse": "worse than"}
-FEWEST_REPORTED = 50  # a smaller validation set is filled up from the bank
-MOST_FOR_CHOICE = 5000
 
 
 class Comparison(BaseModel):
@@ -71,27 +65,3 @@ def compare(name: str, hits: Tensor, reference_hits: Tensor) -> Comparison:
         high=100 * min(centre + margin, 1),
         samples=samples,
     )
-
-
-class Hits(NamedTuple):
-    """Which images kNN gets right, in two groups that share no image."""
-
-    for_choice: Tensor
-    for_report: Tensor
-
-
-def knn_hits(bank: Labelled, val: Labelled, temperature: float) -> Hits:
-    """The validation images are reported on. The bank's, each classified by the others, serve to choose weights."""
-    k = suitable_k(bank.labels)
-    val_hits = knn_predict(bank, val.features, k, temperature) == val.labels
-    shuffled = torch.randperm(len(bank.labels), generator=torch.Generator().manual_seed(0))
-    bank_hits = _leave_one_out(bank, shuffled[:MOST_FOR_CHOICE].to(bank.labels.device), k, temperature)
-    borrowed = min(max(FEWEST_REPORTED - len(val_hits), 0), len(bank_hits) // 2)
-    return Hits(bank_hits[borrowed:].cpu(), torch.cat([val_hits, bank_hits[:borrowed]]).cpu())
-
-
-def _leave_one_out(bank: Labelled, rows: Tensor, k: int, temperature: float) -> Tensor:
-    cosines, neighbours = nearest(bank.features, bank.features[rows], k + 1)
-    weights = F.softmax(cosines.masked_fill(neighbours == rows[:, None], -math.inf) / temperature, 1)
-    votes = weights.new_zeros(len(rows), int(bank.labels.max()) + 1).scatter_add_(1, bank.labels[neighbours], weights)
-    return votes.argmax(1) == bank.labels[rows]

@@ -184,8 +184,8 @@ def test_a_finished_run_is_never_overwritten(folder, tmp_path, capsys):
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     train("simclr", folder, tmp_path, steps=2)
     assert "finished run" in capsys.readouterr().err
-    with pytest.raises(api.UserError, match=r"finished run.*steps was 2, now 3"):
-        train("simclr", folder, tmp_path, steps=3)
+    with pytest.raises(api.UserError, match=r"finished run.*steps was 2, now 1"):
+        train("simclr", folder, tmp_path, steps=1)
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
 

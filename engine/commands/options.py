@@ -10,11 +10,12 @@ if TYPE_CHECKING:  # torch is imported only once a command runs
     from ...models.encoders.base import Encoder
 
 # Taken as typed: YAML would read a folder named 007 or `no` as something else.
-TEXT_SETTINGS = ("data", "val", "out", "weights", "backbone", "columns", "labels", "synonyms", "stop_words")
+TEXT_SETTINGS = ("data", "val", "out", "weights", "teacher", "backbone", "columns", "labels", "synonyms", "stop_words")
 
 
-def add_recipe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--recipe", required=True, metavar="NAME|FILE", help="`viewmill recipes` lists the names")
+def add_recipe(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    meaning = "`viewmill recipes` lists the names" + (f" (default: {default})" if default else "")
+    parser.add_argument("--recipe", required=default is None, default=default, metavar="NAME|FILE", help=meaning)
     parser.set_defaults(settings=[])
     parser.epilog = (
         "Any key of the recipe can be set too, such as --optimiser.lr 0.1. `viewmill recipes NAME` shows them."

@@ -2,6 +2,8 @@
 
 import argparse
 
+from ...common.errors import UserError
+
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", nargs="?", metavar="NAME|FILE")
@@ -12,6 +14,8 @@ def run(options: argparse.Namespace) -> None:
 
     if options.name is None:
         print("\n".join(recipe_names()))
+    elif options.name == "auto":
+        raise UserError("`auto` is chosen for the data. `viewmill train --data PATH --dry-run` says what it picks.")
     else:
         from ..configure import load_config
         from ..explain import annotated_yaml

@@ -1,13 +1,15 @@
-"""Train a backbone. Repeat the command to resume."""
+"""Train a backbone. Repeat the command to resume; raise --epochs or --minutes to train further."""
 
 import argparse
 import os
+import time
 
 from .options import add_recipe, parse_settings
 
 COMMON_SETTINGS = {
     "out": ("RUN", "the folder for the run"),
     "val": ("PATH", "labelled data to score on"),
+    "minutes": ("N", "end after this long, scoring included"),
     "epochs": ("N", "passes over the data; or give --steps"),
     "batch_size": ("N", "over all processes; the learning rate follows it"),
     "lr": ("X", "the peak learning rate at a batch of 256"),
@@ -19,7 +21,7 @@ SWITCHES = {"--dry-run": "dry_run", "--profile": "monitor.profile"}
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    add_recipe(parser)
+    add_recipe(parser, default="auto")
     parser.add_argument("--data", action="append", metavar="PATH", help="a folder, a list or a pack; may be repeated")
     for key, (value, meaning) in COMMON_SETTINGS.items():
         parser.add_argument(f"--{key.replace('_', '-')}", metavar=value, help=meaning)
@@ -29,6 +31,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    started = time.monotonic()
     parent = os.getppid()  # before the slow imports, during which a launcher may die
     settings = parse_settings(options.settings)
     for key in ("data", *COMMON_SETTINGS, *SWITCHES.values()):
@@ -43,6 +46,8 @@ def run(options: argparse.Namespace) -> None:
 
     if was_launched():
         end_with_parent(parent)
-    Training(*load_config(options.recipe, settings)).run()
+    config, method = load_config(options.recipe, settings)
+    config.request.started = started
+    Training(config, method).run()
     if dist.is_initialized():
         dist.destroy_process_group()

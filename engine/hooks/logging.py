@@ -57,6 +57,7 @@ class Logging(Hook):
         loss = "non-finite" if values["loss"] is None else f"{values['loss']:.3f}"
         speed = f"{values['samples_per_second']:,.0f} {run.task.samples_are}/s"
         line = f"loss {loss}  {speed}  {values['data_wait']:.0%} waiting for data"
+        self._progress.total = run.last_step
         self._progress.update(run.step, line, log=run.step in (self._first_step, run.last_step))
         run.throughput.restart()
 

@@ -79,5 +79,5 @@ class FinalWeights(Hook):
 
     def on_error(self, error: Exception) -> None:
         weights = self.run.folder.path / WEIGHTS_FILE
-        if weights.exists():
+        if self.run.step == self.run.last_step and weights.exists():
             self.run.say(f"Training is complete, and the backbone is in {weights}.")

@@ -12,10 +12,13 @@ END_SAMPLES_FACTOR = 10  # the scores before and after training are taken on mor
 class Scoring(Hook):
     def on_start(self) -> None:
         run = self.run
-        if run.step == 0 and run.task.backbone.pretrained and run.config.monitor.evaluations:
+        request = run.config.request
+        has_start = run.task.backbone.pretrained or request.first_step > 0
+        # A run with a time limit must know how long its last scoring will take.
+        if run.step == request.first_step and run.config.monitor.evaluations and (has_start or request.minutes):
             self._score()
             if run.is_main:
-                run.folder.update({"starting_scores": run.scores[0]})
+                run.folder.update({"starting_scores": run.scores[run.step]})
 
     def after_step(self, batch: Batch[Any], output: Output) -> None:
         if self.run.is_scoring_step:
@@ -31,7 +34,9 @@ class Scoring(Hook):
     def _score(self) -> None:
         run = self.run
         is_final = run.step == run.last_step
-        samples = run.config.monitor.samples * (END_SAMPLES_FACTOR if is_final or run.step == 0 else 1)
+        samples = run.config.monitor.samples * (
+            END_SAMPLES_FACTOR if is_final or run.step == run.config.request.first_step else 1
+        )
         board = run.folder.board if run.is_main and is_final else None
         with run.throughput.evaluating():
             scores = run.task.evaluate(samples, board)

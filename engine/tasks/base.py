@@ -60,6 +60,11 @@ class Task(ABC, Generic[TaskConfig]):
         return architecture["name"] if architecture else self.config.backbone
 
     @property
+    def takes_new_data(self) -> bool:
+        """When a finished run is trained further. The networks of graphs and interactions are shaped by their data."""
+        return self.encoder.description()["domain"] in ("images", "text")
+
+    @property
     def has_validation_set(self) -> bool:
         return self.config.val is not None
 
