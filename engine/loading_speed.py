@@ -33,6 +33,7 @@ SAMPLE_BYTES = 2**29  # decoded
 WARMUP_BATCHES = 4  # that compile the kernels, and use up what was prefetched meanwhile
 CACHE_FILLING_EPOCHS = 3  # a large JPEG is kept at several scales
 FEWEST_BATCHES = 4  # that are timed, however long they take
+SMALLEST_PACKED_SIDE = 256  # below it, small crops would lose too much
 LONG_EPOCH = 100_000  # entries, so that a DataLoader's workers never drain
 Rate = float | str  # images a second, or why there is no figure
 
@@ -142,7 +143,8 @@ class LoadingSpeed:
 
     def _packing(self, scratch: Path, unpacked: Rate) -> dict[str, Any]:
         say("Timing a pack.")
-        side = math.ceil(max(max(view.shape) for view in self._config.views.values()) / USUAL_CENTRE_SHARE)
+        largest_view = max(max(view.shape) for view in self._config.views.values())
+        side = max(math.ceil(largest_view / USUAL_CENTRE_SHARE), SMALLEST_PACKED_SIDE)
         path = scratch / "sample.pack"
         pack(self._sample, path, Conversion(short_side=side), self._config.loading.threads)
         rate = self._rate(self._batches(self._feed(open_source(path), "native")))

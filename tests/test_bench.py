@@ -42,7 +42,7 @@ def test_it_finds_the_rate_of_a_slow_decoder_and_what_decoding_once_gains(folder
     assert 0.25 < report["images a second by stage"]["decode"] * DELAY / 2 < 1.5
     assert loaders["native"] < 1.5 * 2 / DELAY
     assert min(loaders["cached"], loaders["resident"]) > loaders["native"] and loaders["torchvision"] > 0
-    assert report["packing"]["option"] == "--short-side 37"
+    assert report["packing"]["option"] == "--short-side 256"
 
 
 def test_deep_bands_are_timed_without_torchvision(tmp_path, capsys):
