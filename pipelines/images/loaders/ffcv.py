@@ -21,6 +21,7 @@ from filelock import FileLock
 
 from ....common.errors import UserError, import_extra
 from ....common.progress import say
+from ....common.urls import Url
 from ..decode import raw_header
 from ..pack_writer import Record, write_records
 from ..plan import StepPlan
@@ -109,7 +110,10 @@ class FfcvLoader(NativeLoader):
         scratch: Path | None,
     ) -> None:
         super().__init__(reader, resolutions, device, settings)
-        self._beton = reader.source if isinstance(reader.source, Beton) else self._copy_as_beton(scratch)
+        if isinstance(reader.source, Beton) and not isinstance(reader.source.path, Url):
+            self._beton = reader.source
+        else:  # FFCV maps only a local .beton file
+            self._beton = self._copy_as_beton(scratch)
         unused = dict.fromkeys(self._beton.fields)
         pipelines = unused | {self._beton.image_field: PipelineSpec(self._beton.image_field, _Locate(), [_CutViews()])}
         with _keeping_torch_threads():
