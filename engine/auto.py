@@ -17,8 +17,7 @@ from ..common.workers import Workers, usable_cores
 from ..models.encoders.public import is_public_name, public_model
 from .config import Paths, UsablePath
 from .explain import validated
-from .launch import _wants_cuda as wants_cuda
-from .launch import choose_precision
+from .launch import choose_precision, wants_cuda
 from .recipes import Recipe, layered, read_recipe
 from .run_record import earlier_run
 
