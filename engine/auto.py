@@ -57,6 +57,8 @@ class Wishes(Settings):
     minutes: PositiveFloat | None = None
     epochs: PositiveInt | None = None
     steps: PositiveInt | None = None
+    image_size: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
     threads: PositiveInt | None = None
     backbone: str | None = None
     weights: str | None = None
@@ -98,8 +100,8 @@ def choose(wishes: Wishes, pictures: Pictures, machine: Machine) -> tuple[dict[s
     teacher, teacher_reason = _choose_teacher(wishes, pictures, budget)
     is_untrained = not (wishes.weights or is_public_name(student.name))
     recipe = read_recipe("distil" if teacher and is_untrained else "adapt").settings
-    size, size_reason = _choose_size(student, pictures, budget)
-    batch_size = _choose_batch_size(pictures, machine)
+    size, size_reason = _choose_size(wishes, student, pictures, budget)
+    batch_size = wishes.batch_size or _choose_batch_size(pictures, machine)
 
     # The start and the result are scored in float32, which takes about twice as long as a training pass.
     scoring_cost = 4 * student.cost(size) + (DINOV2.cost(size) if teacher else 0)
@@ -155,7 +157,9 @@ def _choose_teacher(wishes: Wishes, pictures: Pictures, budget: float) -> tuple[
     return DINOV2.name, f"{contrast}, which helps where they are unlike photos, and to learn what {DINOV2.name} sees."
 
 
-def _choose_size(student: Network, pictures: Pictures, budget: float) -> tuple[int, str]:
+def _choose_size(wishes: Wishes, student: Network, pictures: Pictures, budget: float) -> tuple[int, str]:
+    if wishes.image_size:
+        return wishes.image_size, f"{wishes.image_size} px, as you asked."
     useful = [size for size in student.sizes if size <= pictures.short_side] or [student.sizes[0]]
     # A step takes two views of each image forwards, and backwards at twice that cost.
     affordable = [size for size in useful if WANTED_EPOCHS * pictures.count * 6 * student.cost(size) <= budget]

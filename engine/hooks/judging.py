@@ -19,7 +19,7 @@ from ...methods.parts.targets import load_teacher
 from ...models.encoders.base import WEIGHTS_FILE, load_strictly
 from ...models.encoders.images import ImageEncoder, starting_weights
 from ...pipelines.images.sources import Source
-from ..run_record import earlier_weights
+from ..run_record import earlier_run, earlier_weights
 from ..tasks.images import ImageTask
 from .base import Hook, Run
 from .scoring import END_SAMPLES_FACTOR
@@ -44,11 +44,12 @@ class Judging(Hook):
         self._start_name = starting_weights(run.config.weights, run.config.backbone)
         self._start_weights: dict[str, Tensor] = {}
         first_step = run.config.request.first_step
+        record = earlier_run(run.folder.path)
         if first_step:
             earlier = earlier_weights(run.folder.path, first_step)
             self._start_name = earlier.name
             self._start_weights, _ = read_tensors(earlier)
-        elif "request" not in run.folder.record:  # a run of version 0.1.0 is rebuilt from its own checkpoint
+        elif record is not None and record.request is None:  # a run of version 0.1.0 is rebuilt from its checkpoint
             self._start_name = None
         elif self._start_name:
             state = task.backbone.net.state_dict()
