@@ -175,14 +175,14 @@ def test_several_paths_of_any_kind_are_all_used_once(tmp_path, monkeypatch):
 
 
 def test_scan_counts_and_names_what_it_cannot_read(tmp_path, capsys):
-    make(tmp_path, "a.jpg", "b.HEIC", "c.heic", "notes.docx", ".trash/d.jpg")
+    make(tmp_path, "a.jpg", "b.EXR", "c.exr", "notes.docx", ".trash/d.jpg")
     found = run_command(capsys, "scan", tmp_path, "--json")
-    assert [each["names"] for each in found["left_out"].values()] == [["b.HEIC", "c.heic"], ["notes.docx"], [".trash/"]]
-    assert "Left out 2, pictures in a format that viewmill does not read: b.HEIC" in run_command(
+    assert [each["names"] for each in found["left_out"].values()] == [["b.EXR", "c.exr"], ["notes.docx"], [".trash/"]]
+    assert "Left out 2, pictures in a format that viewmill does not read: b.EXR" in run_command(
         capsys, "scan", tmp_path
     )
     (tmp_path / "a.jpg").unlink()
-    assert "c.heic" in refusal("scan", tmp_path)
+    assert "c.exr" in refusal("scan", tmp_path)
 
 
 def test_labels_mean_the_same_in_a_list_and_a_tar(tmp_path):

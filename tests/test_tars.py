@@ -28,7 +28,7 @@ MUTATIONS = int(os.environ.get("VIEWMILL_MUTATIONS", 60))
             {"a.1.jpg": "3", "a.2.jpg": "4", "a.3.jpg": None},
             ["a.4.cls"],
         ),
-        ({"cat.1.jpg": "", "cat.2.jpg": "", "b.heic": ""}, {"cat.1.jpg": None, "cat.2.jpg": None}, ["b.heic"]),
+        ({"cat.1.jpg": "", "cat.2.jpg": "", "b.exr": ""}, {"cat.1.jpg": None, "cat.2.jpg": None}, ["b.exr"]),
     ],
 )
 def test_a_sample_is_one_image_with_its_own_label(tmp_path, files, expected, left_out):

@@ -2,20 +2,20 @@
 
 import argparse
 
-from .options import add_json, add_sources, show
+from .options import add_json, show
+from .reading import add_reading, open_sources
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    add_sources(parser)
+    add_reading(parser)
     add_json(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     from ...common.workers import Workers
-    from ...pipelines.images.sources import open_whole
     from ...pipelines.images.survey import scan
 
-    source, dataset = open_whole(options.sources, options.label_column)
+    source, dataset = open_sources(options)
     if options.json:
         show({**scan(source, Workers()), **dataset.as_json(most_names=None)}, as_json=True)
     else:

@@ -37,6 +37,8 @@ class Conversion:
     raw: bool = False
     quality: int = 90
     format: Literal["viewmill", "beton"] = "viewmill"
+    jpeg: bool = False
+    """Pictures in other formats become JPEGs, if they can."""
 
     def __call__(self, data: bytes) -> Record:
         picture = open_picture(data)
@@ -46,19 +48,21 @@ class Conversion:
         beton = self.format == "beton"
         if beton and max(height, width) > LONGEST_SIDE:
             raise BadImage(f"a .beton file holds no side over {LONGEST_SIDE} pixels")
+        fits_jpeg = picture.bits == 8 and not picture.alpha and picture.channels in (1, 3)
         is_plain_jpeg = isinstance(picture, Jpeg) and picture.is_plain
-        if not self.raw and reduction == 1 and (is_plain_jpeg or not beton):
+        keeps_format = is_plain_jpeg if beton else isinstance(picture, Jpeg) or not (self.jpeg and fits_jpeg)
+        if not self.raw and reduction == 1 and keeps_format:
             picture.stored(reduction=8)  # only to find damage
             return Record(data, height, width)
 
         # A picture that is neither shrunk nor a JPEG already stays exact.
-        may_lose = not self.raw and (reduction > 1 or data.startswith(b"\xff\xd8"))
+        may_lose = not self.raw and (self.jpeg or reduction > 1 or data.startswith(b"\xff\xd8"))
         as_jpeg = may_lose and max(height, width) <= LONGEST_JPEG_SIDE
         stored = shrunk(picture, height, width)
         if beton:
             wanted = PixelFormat(1) if as_jpeg and picture.channels == 1 else RGB
             stored = Stored(wanted.conform(stored))
-        elif picture.bits > 8 or picture.alpha or picture.channels not in (1, 3):
+        elif not fits_jpeg:
             as_jpeg = False  # it would cost deep and multi-band pictures their data
         return Record(self._jpeg(stored.values) if as_jpeg else encode_raw(stored), height, width)
 
@@ -93,6 +97,6 @@ def pack(source: Source, out: Path, conversion: Conversion, threads: int | None 
     written = partial.stat().st_size if partial.exists() else 0
     free = shutil.disk_usage(folder).free
     if size > free + written:
-        raise UserError(f"{folder} has only {free / 1e6:,.1f} MB free. Make room, or lower --short-side.")
+        raise UserError(f"{folder} has only {free / 1e6:,.1f} MB free. Make room, or use --short-side or --jpeg.")
     layout: Layout = BetonLayout() if beton else PackLayout()
     return write_records(source, out, layout, conversion, repr(conversion), workers)

@@ -1,19 +1,20 @@
 """What every source of images offers."""
 
+import io
 import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import IntEnum
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from types import MappingProxyType
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ....common.byte_files import ByteFile, RemoteFile
 from ....common.errors import UserError
 from ....common.workers import Workers
 from ...randomness import sample_ids
@@ -21,13 +22,18 @@ from ..pixels import BadImage
 from .labels import rename_classes
 
 Result = TypeVar("Result")
-IMAGE_SUFFIXES = (
+PLAIN_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"),
     *(".pbm", ".pgm", ".ppm", ".pnm", ".jp2"),
 )
+HEIC_SUFFIXES = (".heic", ".heif", ".hif")
+DICOM_SUFFIXES = (".dcm", ".dicom")
+SLIDE_SUFFIXES = (".svs",)  # TIFFs by another name
+IMAGE_SUFFIXES = PLAIN_SUFFIXES + HEIC_SUFFIXES + DICOM_SUFFIXES + SLIDE_SUFFIXES
 # macOS and Synology keep resource forks and thumbnails in these.
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
 IMAGES_PER_TASK = 8
+BYTES_PER_TASK = 2**24
 # A fingerprint reads as many files as fit in CHECKED_BYTES, within these bounds.
 CHECKED_BYTES = 2**28
 FEWEST_CHECKED = 32
@@ -40,6 +46,17 @@ def is_hidden(name: str) -> bool:
 
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def combined_checksum(checksums: Iterable[int | None]) -> int | None:
+    """The `stored_checksum` of several things together, if each has one."""
+    each = list(checksums)
+    return None if None in each else zlib.crc32(np.array(each, np.uint32).tobytes())
+
+
+def version_checksum(file: ByteFile) -> int | None:
+    """A store's own mark of a file's content, which saves downloading it for a fingerprint."""
+    return zlib.crc32(file.version.encode()) if isinstance(file, RemoteFile) and file.version else None
 
 
 class Split(IntEnum):
@@ -58,6 +75,8 @@ class Source(ABC):
     labels: NDArray[np.int32]  # positions in `classes`, or UNLABELLED
     classes: list[str]
     sequential = False  # quick to read only in order and from one thread, so it is packed before training
+    pack_command = ""  # that does so
+    given_one_by_one = False  # the user named each file
     splits: NDArray[np.int8] | None = None  # each image's Split, if the set has splits
     left_out: Mapping[str, list[str]] = MappingProxyType({})  # by reason, the names of what was given but is not here
     stored_checksum: int | None = None  # of every image, if the source keeps one
@@ -79,13 +98,20 @@ class Source(ABC):
     def read(self, image: int) -> bytes:
         """The file's bytes, or BadImage."""
 
+    def open(self, image: int) -> BinaryIO:
+        """As `read`, for files of which only a part is wanted."""
+        return io.BytesIO(self.read(image))
+
     @abstractmethod
     def sizes(self) -> NDArray[np.int64]:
         """Each file's length in bytes."""
 
     def require_random_access(self) -> None:
         if self.sequential:
-            raise UserError(f"Shards are only read in order. Convert them first: viewmill pack {self.path} data.pack")
+            raise UserError(
+                "Compressed tar files, Parquet files, videos and tiles are only read in order. "
+                f"Convert the data first, and then use data.pack in its place: {self.pack_command}"
+            )
 
     def fingerprint(self) -> str:
         """Checksums of the names and labels, of the sizes, and of the content. Moving the data keeps it."""
@@ -130,8 +156,16 @@ class Source(ABC):
 Argument = TypeVar("Argument")
 
 
-def _next_task(entries: Iterator[Argument]) -> list[Argument]:
-    return list(islice(entries, IMAGES_PER_TASK))
+def _next_task(entries: Iterator[tuple[int, Argument]]) -> list[tuple[int, Argument]]:
+    """Large records, such as frames of video, go in smaller tasks."""
+    task = []
+    size = 0
+    for image, fetched in entries:
+        task.append((image, fetched))
+        size += len(fetched) if isinstance(fetched, bytes) else 0
+        if len(task) == IMAGES_PER_TASK or size >= BYTES_PER_TASK:
+            break
+    return task
 
 
 def _or_fault(work: Callable[[Argument], Result], argument: Argument) -> Result | BadImage:
@@ -147,6 +181,8 @@ class Subset(Source):
         self.classes = whole.classes
         self.labels = whole.labels[ids]
         self.sequential = whole.sequential
+        self.pack_command = whole.pack_command
+        self.given_one_by_one = whole.given_one_by_one
         self.splits = None if whole.splits is None else whole.splits[ids]
         self.left_out = whole.left_out
         self.stored_checksum = whole.stored_checksum
@@ -162,6 +198,9 @@ class Subset(Source):
 
     def read(self, image: int) -> bytes:
         return self._whole.read(int(self._ids[image]))
+
+    def open(self, image: int) -> BinaryIO:
+        return self._whole.open(int(self._ids[image]))
 
     def sizes(self) -> NDArray[np.int64]:
         return self._whole.sizes()[self._ids]

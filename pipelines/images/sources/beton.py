@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ....common.errors import UserError
 from ..decode import RAW_HEADER, RAW_MAGIC, raw_header
-from .base import Source
+from .base import Source, version_checksum
 from .labels import UNLABELLED
 from .pack import Description, RecordFile, describe
 
@@ -63,6 +63,7 @@ class Beton(RecordFile):
         self.image_field = self.fields[kinds.index(IMAGE)]
         self.entries = rows[f"f{kinds.index(IMAGE)}"]
         self._sizes = self._record_sizes(table)
+        self.stored_checksum = version_checksum(self.file)
 
         note = self._read_note(table)
         self._names = note["names"] if note else None

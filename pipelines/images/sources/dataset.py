@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from .base import Source, Split, select
 from .joined import prefixed
 from .labels import UNLABELLED
-from .opening import Paths, existing_paths, join, name_prefix, open_parts
+from .opening import Paths, given_paths, join, name_prefix, open_parts
+from .reading import Reading
 from .skipped import describe_left_out, examples
 
 UNKNOWN_CLASSES = "held-out images of classes that the training split lacks"
@@ -85,18 +86,19 @@ def _describe(source: Source) -> str:
 
 def open_dataset(paths: Paths, val: Paths | None = None, label_column: str | None = None) -> Dataset:
     """The images to train on, and those to score on: `val`, or else the data's own val or test split."""
-    parts = open_parts(paths, label_column)
+    reading = Reading(label_column)
+    parts = open_parts(paths, reading)
     if not val:
         return _divide(parts)
     own_roots = {part.path.resolve() for part in parts if part.splits is not None}
-    if all(path.resolve() in own_roots for path in existing_paths(val)):
+    if all(path.resolve() in own_roots for path in given_paths(val)):
         return _divide(parts)
-    return _divide(parts, open_parts(val, label_column))
+    return _divide(parts, open_parts(val, reading))
 
 
-def open_whole(paths: Paths, label_column: str | None = None) -> tuple[Source, Dataset]:
+def open_whole(paths: Paths, reading: Reading) -> tuple[Source, Dataset]:
     """The images of all splits, and the account of them."""
-    parts = open_parts(paths, label_column)
+    parts = open_parts(paths, reading)
     return join(parts), _divide(parts)
 
 

@@ -1,15 +1,18 @@
 """Loose image files: a flat, nested or class folder."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ....common.byte_files import HEADER_BUFFER, RemoteFile
 from ....common.errors import UserError
+from ....common.urls import ObjectInfo, Url
 from ..pixels import BadImage
-from .base import Source, is_hidden
+from .base import Source, combined_checksum, is_hidden, version_checksum
 from .labels import number_classes
 
 
@@ -56,16 +59,26 @@ class Files(Source):
         return self._names
 
     def _location(self, image: int) -> str:
-        return os.path.join(self._root, self._names[image])  # noqa: PTH118 (pathlib costs as much as a small decode)
+        name = self._names[image]
+        return name if name.startswith("/") else f"{self._root}/{name}"  # pathlib costs as much as a small decode
 
     def read(self, image: int) -> bytes:
         try:
             with open(self._location(image), "rb", buffering=0) as file:  # noqa: PTH123
                 return file.readall()
         except OSError as error:
-            if not os.path.isdir(self._root):  # noqa: PTH112 (never raises)
-                raise UserError(f"{self._root} has vanished. Bring it back, and repeat the command.") from error
-            raise BadImage(error.strerror) from error
+            raise self._fault(error) from error
+
+    def open(self, image: int) -> BinaryIO:
+        try:
+            return Path(self._location(image)).open("rb")
+        except OSError as error:
+            raise self._fault(error) from error
+
+    def _fault(self, error: OSError) -> Exception:
+        if not os.path.isdir(self._root):  # noqa: PTH112 (never raises)
+            return UserError(f"{self._root} has vanished. Bring it back, and repeat the command.")
+        return BadImage(error.strerror)
 
     def sizes(self) -> NDArray[np.int64]:
         sizes = np.zeros(len(self), np.int64)
@@ -75,3 +88,26 @@ class Files(Source):
             except OSError:
                 continue  # reported when it is read
         return sizes
+
+
+class RemoteFiles(Source):
+    """A file that cannot be fetched is an error and never a bad file: a stand-in would make a run depend on luck."""
+
+    def __init__(self, path: Path, root: Url, objects: Mapping[str, ObjectInfo]) -> None:
+        self.path = path
+        self.labels, self.classes = number_classes([None] * len(objects))
+        self.files = [RemoteFile(root / name, info) for name, info in objects.items()]
+        self.stored_checksum = combined_checksum(map(version_checksum, self.files))
+        self._names = list(objects)
+
+    def name(self, image: int) -> str:
+        return self._names[image]
+
+    def read(self, image: int) -> bytes:
+        return self.files[image].read_at(0, self.files[image].length)
+
+    def open(self, image: int) -> BinaryIO:
+        return self.files[image].stream(HEADER_BUFFER)
+
+    def sizes(self) -> NDArray[np.int64]:
+        return np.array([file.length for file in self.files], np.int64)

@@ -4,11 +4,12 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .base import Source, Split
+from .base import Source, Split, combined_checksum
 from .labels import label_names, number_classes
 
 
@@ -18,6 +19,8 @@ class Joined(Source):
     def __init__(self, path: Path, parts: Sequence[Source], prefixes: Sequence[str]) -> None:
         self.path = path
         self.sequential = any(part.sequential for part in parts)
+        self.pack_command = parts[0].pack_command
+        self.stored_checksum = combined_checksum(part.stored_checksum for part in parts)
         self._parts = parts
         self._prefixes = prefixes
         self._starts = list(accumulate(map(len, parts), initial=0))
@@ -42,6 +45,10 @@ class Joined(Source):
     def read(self, image: int) -> bytes:
         part, own_id = self._locate(image)
         return self._parts[part].read(own_id)
+
+    def open(self, image: int) -> BinaryIO:
+        part, own_id = self._locate(image)
+        return self._parts[part].open(own_id)
 
     def sizes(self) -> NDArray[np.int64]:
         return np.concatenate([part.sizes() for part in self._parts])

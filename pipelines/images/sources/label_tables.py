@@ -1,7 +1,9 @@
 """Labels that a folder keeps in a table: Hugging Face's metadata.csv, or Tiny ImageNet's val_annotations.txt."""
 
 import posixpath
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from ....common.errors import UserError
 from .base import Source
@@ -17,7 +19,24 @@ def is_label_table(name: str) -> bool:
     return name.rpartition("/")[2] in LABEL_TABLES
 
 
-def apply_label_tables(source: Source, folder: Path, tables: list[str], label_column: str | None) -> list[str]:
+def apply_table_contents(
+    source: Source, tables: Mapping[str, bytes], exists: Callable[[str], bool], label_column: str | None
+) -> list[str]:
+    """As `apply_label_tables`, for tables that lie in an archive or a remote store."""
+    inside = [name for name in tables if not name.startswith("/") and ".." not in name.split("/")]
+    if not inside:
+        return list(tables)
+    with TemporaryDirectory() as folder:
+        for name in inside:
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(tables[name])
+        unused = apply_label_tables(source, Path(folder), inside, exists, label_column)
+    return [name for name in tables if name in unused or name not in inside]
+
+
+def apply_label_tables(
+    source: Source, folder: Path, tables: list[str], exists: Callable[[str], bool], label_column: str | None
+) -> list[str]:
     """Relabel the images below each table that states labels. Returns the tables that state none."""
     from .listing import read_folder_labels  # loads pyarrow, which plain folders do without
 
@@ -31,9 +50,10 @@ def apply_label_tables(source: Source, folder: Path, tables: list[str], label_co
         try:
             listed = read_folder_labels(folder / table, label_column, guess=not has_class_folders)
         except UserError as error:
+            fault = str(error).replace(str(folder / table), str(source.path / table))
             if label_column:
-                raise
-            source.leave_out(UNREAD_TABLES, [str(error).rstrip(".")])
+                raise UserError(fault) from error
+            source.leave_out(UNREAD_TABLES, [fault.rstrip(".")])
             continue
         stated = _by_path(start, listed)
         if not any(stated.get(names[image]) for image in below):
@@ -41,7 +61,7 @@ def apply_label_tables(source: Source, folder: Path, tables: list[str], label_co
             continue
         for image in below:
             labels[image] = stated.pop(names[image], None)
-        source.leave_out(MISSING_FILES, [name for name in stated if not (folder / name).exists()])
+        source.leave_out(MISSING_FILES, [name for name in stated if not exists(name)])
     source.labels, source.classes = number_classes(labels)
     return unused
 

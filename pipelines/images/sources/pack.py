@@ -3,7 +3,6 @@
 import json
 import os
 import struct
-import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from itertools import groupby, pairwise
@@ -13,6 +12,7 @@ from typing import Any, BinaryIO, NamedTuple, NotRequired, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
+from ....common.byte_files import open_bytes
 from ....common.errors import UserError
 from .base import Source, Split
 
@@ -39,22 +39,14 @@ class Description(TypedDict):
 
 
 class RecordFile(Source):
-    """One file of records, with an index.
-
-    It is read with pread and never mapped. A page fault would hold the GIL through the wait for the disk, and would
-    kill the process if the file were cut short meanwhile.
-    """
+    """One file of records, with an index."""
 
     states_splits = False  # true of files whose description says what splits they have, if any
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        try:
-            self._file = os.open(path, os.O_RDONLY)
-        except OSError as error:
-            raise UserError(f"Cannot open {path}: {error.strerror}.") from error
-        weakref.finalize(self, os.close, self._file)
-        self.length = os.fstat(self._file).st_size
+        self.file = open_bytes(path, keep_open=True)
+        self.length = self.file.length
 
     def damaged(self, what: str) -> UserError:
         return UserError(f"{self.path} is damaged: {what}. Copy or pack it again.")
@@ -62,10 +54,7 @@ class RecordFile(Source):
     def bytes_at(self, offset: int, size: int) -> bytes:
         if offset < 0 or size < 0 or offset + size > self.length:
             raise self.damaged("it is cut short")
-        try:
-            data = os.pread(self._file, size, offset)
-        except OSError as error:
-            raise UserError(f"Cannot read {self.path}: {error.strerror}.") from error
+        data = self.file.read_at(offset, size)
         if len(data) < size:
             raise self.damaged("it is cut short")
         return data

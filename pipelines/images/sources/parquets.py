@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from ....common.byte_files import ByteFile
 from ....common.errors import UserError, import_extra
 from ..pixels import BadImage
 from .base import Source
@@ -28,13 +29,13 @@ class NoImageColumn(UserError):
 
 
 @contextmanager
-def _opened(shard: Path) -> Iterator["ParquetFile"]:
+def _opened(shard: ByteFile) -> Iterator["ParquetFile"]:
     parquet = import_extra("pyarrow.parquet", "pip install pyarrow")
     try:
-        with parquet.ParquetFile(shard) as file:
+        with parquet.ParquetFile(shard.stream()) as file:
             yield file
     except (OSError, ValueError) as error:
-        raise UserError(f"{shard} is damaged or unreadable: {str(error).splitlines()[0]}") from error
+        raise UserError(f"{shard.path} is damaged or unreadable: {str(error).splitlines()[0]}") from error
 
 
 class Parquets(Source):
@@ -42,9 +43,9 @@ class Parquets(Source):
 
     sequential = True
 
-    def __init__(self, path: Path, shards: list[Path], label_column: str | None = None) -> None:
+    def __init__(self, path: Path, shards: list[ByteFile], label_column: str | None = None) -> None:
         self.path = path
-        self._groups: list[tuple[Path, str, int]] = []  # shard, image column, row group
+        self._groups: list[tuple[ByteFile, str, int]] = []  # shard, image column, row group
         self._starts: list[int] = []  # each group's first image
         self._names: list[str] = []
         self._sizes: list[int] = []
@@ -56,7 +57,7 @@ class Parquets(Source):
         self.labels, self.classes = number_classes(labels)
         self._read_group = lru_cache(maxsize=1)(_read_group)
 
-    def _index(self, shard: Path, file: "ParquetFile") -> None:
+    def _index(self, shard: ByteFile, file: "ParquetFile") -> None:
         column = _image_column(shard, file.schema_arrow)
         start = len(self._names)
         for group in range(file.num_row_groups):
@@ -64,8 +65,8 @@ class Parquets(Source):
             self._starts.append(start)
             start += file.metadata.row_group(group).num_rows
         paths = file.read([f"{column}.path"]).flatten().column(0).to_pylist()
-        self._names += [name or f"{shard.name}/{row}" for row, name in enumerate(paths)]
-        self._sizes += [shard.stat().st_size // max(len(paths), 1)] * len(paths)
+        self._names += [name or f"{shard.path.name}/{row}" for row, name in enumerate(paths)]
+        self._sizes += [shard.length // max(len(paths), 1)] * len(paths)
 
     def name(self, image: int) -> str:
         return self._names[image]
@@ -82,29 +83,33 @@ class Parquets(Source):
         return np.array(self._sizes, np.int64)
 
 
-def _read_group(shard: Path, column: str, group: int) -> "ChunkedArray":
+def _read_group(shard: ByteFile, column: str, group: int) -> "ChunkedArray":
     with _opened(shard) as file:
         return file.read_row_group(group, [f"{column}.bytes"]).flatten().column(0)
 
 
-def _image_column(shard: Path, schema: "Schema") -> str:
+def _image_column(shard: ByteFile, schema: "Schema") -> str:
     for field in schema:
         if {"bytes", "path"} <= {child.name for child in getattr(field.type, "fields", [])}:
             return field.name
-    raise NoImageColumn(f"{shard} has no column of images ({{bytes, path}}). Its columns: {', '.join(schema.names)}.")
+    raise NoImageColumn(
+        f"{shard.path} has no column of images ({{bytes, path}}). Its columns: {', '.join(schema.names)}."
+    )
 
 
-def _labels(shard: Path, file: "ParquetFile", chosen: str | None) -> list[str | None]:
+def _labels(shard: ByteFile, file: "ParquetFile", chosen: str | None) -> list[str | None]:
     schema = file.schema_arrow
     description = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = description.get("info", {}).get("features", {})
     class_names = {name: entry["names"] for name, entry in features.items() if "names" in entry}
     if chosen and chosen not in schema.names:
-        raise UserError(f"{shard} has no column {chosen!r}. Its columns: {', '.join(schema.names)}.")
+        raise UserError(f"{shard.path} has no column {chosen!r}. Its columns: {', '.join(schema.names)}.")
     columns = [chosen] if chosen else [name for name in schema.names if name.lower() in ("label", "labels")]
     columns = columns or list(class_names)
     if len(columns) > 1:
-        raise UserError(f"{shard} has several columns of labels: {', '.join(columns)}. Choose with --label-column.")
+        raise UserError(
+            f"{shard.path} has several columns of labels: {', '.join(columns)}. Choose with --label-column."
+        )
     if not columns:
         return [None] * file.metadata.num_rows
     names = {str(number): name for number, name in enumerate(class_names.get(columns[0], []))}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ....common.workers import Workers
 from ...randomness import sample_ids
-from .base import Source, is_image_name
+from .base import PLAIN_SUFFIXES, Source
 from .dataset import Dataset
 from .folder import Files, walk
 from .labels import folder_labels
@@ -36,7 +36,7 @@ def as_first_read(dataset: Dataset, paths: Sequence[Path], stored: str | None) -
         return dataset.train
     path = paths[0].expanduser()
     if path.is_dir():
-        names = list(walk(str(path), is_image_name))
+        names = list(walk(str(path), lambda name: name.lower().endswith(PLAIN_SUFFIXES)))
         source: Source = Files(path, path, names, folder_labels(names))
     else:
         source = open_file(path, None)

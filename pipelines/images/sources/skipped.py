@@ -4,24 +4,31 @@ from collections.abc import Mapping, Sequence
 
 from .base import Source, is_image_name
 from .labels import printable
+from .reading import VIDEO_SUFFIXES
 
 UNREAD_PICTURE_SUFFIXES = (
-    *(".heic", ".heif", ".hif", ".jxl", ".j2k", ".svg", ".psd", ".exr", ".hdr", ".tga", ".ico", ".pdf"),
-    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".dcm", ".nii", ".nii.gz", ".fits", ".svs"),
+    *(".jxl", ".j2k", ".svg", ".psd", ".exr", ".hdr", ".tga", ".ico", ".pdf"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".nii", ".nii.gz", ".fits"),
 )
 UNREAD_PICTURES = "pictures in a format that viewmill does not read"
+VIDEOS = "videos (`viewmill pack --fps 1` takes their frames)"
 NOT_IMAGES = "not named as images"
 HIDDEN = "hidden"
 EXAMPLES = 3
 
 
 def leave_out_unread(source: Source, names: Sequence[str]) -> None:
-    pictures: list[str] = []
-    others: list[str] = []
+    by_reason: dict[str, list[str]] = {UNREAD_PICTURES: [], VIDEOS: [], NOT_IMAGES: []}
     for name in names:
-        (pictures if name.lower().endswith(UNREAD_PICTURE_SUFFIXES) else others).append(name)
-    source.leave_out(UNREAD_PICTURES, pictures)
-    source.leave_out(NOT_IMAGES, others)
+        by_reason[_reason(name.lower())].append(name)
+    for reason, unread in by_reason.items():
+        source.leave_out(reason, unread)
+
+
+def _reason(name: str) -> str:
+    if name.endswith(UNREAD_PICTURE_SUFFIXES):
+        return UNREAD_PICTURES
+    return VIDEOS if name.endswith(VIDEO_SUFFIXES) else NOT_IMAGES
 
 
 def leave_out_hidden(source: Source, names: Sequence[str]) -> None:

@@ -1,5 +1,6 @@
-"""Tar files and WebDataset shards. They are read in order, to be packed or scanned."""
+"""One tar file. A plain one is read in place, and a compressed one only in order."""
 
+import io
 import lzma
 import tarfile
 import zlib
@@ -7,20 +8,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
+from typing import IO, BinaryIO
 
-import numpy as np
-from numpy.typing import NDArray
-
+from ....common.byte_files import HEADER_BUFFER, STREAM_BUFFER, ByteFile
 from ....common.errors import UserError
-from .base import Source, is_hidden
-from .labels import number_classes, printable
-from .skipped import leave_out_hidden, leave_out_unread
-from .webdataset import SIDECAR_SUFFIXES, Member, samples, stated_label
+from .labels import printable
+from .reading import may_be_dicom, starts_as_dicom
+from .webdataset import Member, is_sidecar, stated_label
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 TAR_ERRORS = (tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError, OverflowError)
 END_MARK_BYTES = 2 * tarfile.BLOCKSIZE
-EXTRA_IMAGES = "further images of a WebDataset sample"
+COMPRESSED_MAGICS = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
+USTAR_AT = 257
 
 
 class _StrictHeader(tarfile.TarInfo):
@@ -51,78 +51,64 @@ def _reading(shard: Path, members: list[Member]) -> Iterator[None]:
         raise UserError(f"{shard} is damaged or unreadable {place}: {cause}. Copy or download it again.") from error
 
 
-class Tars(Source):
-    """Labels come from a sample's `.cls` file, or the `label` of its `.json` file."""
+class Tar:
+    def __init__(self, file: ByteFile) -> None:
+        self.file = file
+        start = file.read_at(0, tarfile.BLOCKSIZE)
+        self.sequential = start.startswith(COMPRESSED_MAGICS) and not start.startswith(b"ustar", USTAR_AT)
 
-    sequential = True
+    def members(self) -> list[Member]:
+        members: list[Member] = []
+        latest: dict[str, tarfile.TarInfo] = {}
+        stream = self.file.stream(STREAM_BUFFER if self.sequential else HEADER_BUFFER)
+        with _reading(self.file.path, members), tarfile.open(fileobj=stream, tarinfo=_StrictHeader) as archive:
+            for header in archive:
+                if header.isdir():
+                    continue
+                if not header.name:  # a long name is kept outside the header, where no checksum covers it
+                    raise tarfile.ReadError(f"the file at byte {header.offset:,} has lost its name")
+                # tar stores a repeated file once. Any other link has no bytes here, and so counts as an empty file.
+                stored = latest.get(header.linkname, header) if header.islnk() else header
+                latest[header.name] = stored
+                members.append(Member(str(PurePosixPath(header.name)), stored.offset_data, stored.size))
+                members[-1] = _inspected(members[-1], archive)
+            _check_end(archive)
+        return members
 
-    def __init__(self, path: Path, shards: list[Path]) -> None:
-        self.path = path
-        self._images: list[tuple[Path, Member]] = []
-        labels: list[str | None] = []
-        for shard in shards:
-            labels += self._index(shard, f"{shard.name}/" if len(shards) > 1 else "")
-        self.labels, self.classes = number_classes(labels)
-        # Shards may each number their files from zero.
-        self._qualified = len({member.name for _, member in self._images}) < len(self._images)
-        self._open = lru_cache(maxsize=1)(tarfile.open)
+    def read(self, member: Member) -> bytes:
+        with _reading(self.file.path, [member]):
+            if self.sequential:
+                return _extract(_open_compressed(self.file), member).read()
+            data = self.file.read_at(member.offset, member.size)
+            if len(data) < member.size:
+                raise tarfile.ReadError("it is cut short")
+            return data
 
-    def _index(self, shard: Path, prefix: str) -> list[str | None]:
-        """Add the shard's images, and return their labels. `prefix` goes before the names of what is left out."""
-        visible = []
-        hidden = []
-        for member in _list_members(shard):
-            if any(map(is_hidden, member.name.split("/"))):
-                hidden.append(prefix + member.name)
-            else:
-                visible.append(member)
-        found = samples(visible)
-        self._images += [(shard, image) for image in found.images]
-        self.leave_out(EXTRA_IMAGES, [prefix + name for name in found.extra_images])
-        leave_out_unread(self, [prefix + name for name in found.unused])
-        leave_out_hidden(self, hidden)
-        return found.labels
-
-    def layout_names(self) -> list[str]:
-        return [member.name for _, member in self._images]
-
-    def name(self, image: int) -> str:
-        shard, member = self._images[image]
-        return f"{shard.name}/{member.name}" if self._qualified else member.name
-
-    def read(self, image: int) -> bytes:
-        shard, member = self._images[image]
-        header = tarfile.TarInfo(member.name)
-        header.offset_data = member.offset
-        header.size = member.size
-        with _reading(shard, [member]):
-            file = self._open(shard).extractfile(header)
-            return file.read() if file else b""
-
-    def sizes(self) -> NDArray[np.int64]:
-        return np.array([member.size for _, member in self._images], np.int64)
+    def open(self, member: Member) -> BinaryIO:
+        if self.sequential:
+            return io.BytesIO(self.read(member))
+        return self.file.stream(HEADER_BUFFER, member.offset, member.size)
 
 
-def _list_members(shard: Path) -> list[Member]:
-    members: list[Member] = []
-    latest: dict[str, tarfile.TarInfo] = {}
-    with _reading(shard, members), tarfile.open(shard, tarinfo=_StrictHeader) as archive:
-        for header in archive:
-            if header.isdir():
-                continue
-            if not header.name:  # a long name is kept outside the header, where no checksum covers it
-                raise tarfile.ReadError(f"the file at byte {header.offset:,} has lost its name")
-            # tar stores a repeated file once. Any other link has no bytes here, and so counts as an empty file.
-            stored = latest.get(header.linkname, header) if header.islnk() else header
-            latest[header.name] = stored
-            name = str(PurePosixPath(header.name))
-            members.append(Member(name, stored.offset_data, stored.size))
-            if name.lower().endswith(SIDECAR_SUFFIXES) and stored.isfile() and not is_hidden(PurePosixPath(name).name):
-                file = archive.extractfile(stored)
-                assert file is not None
-                members[-1] = members[-1]._replace(label=stated_label(name, file))
-        _check_end(archive)
-    return members
+@lru_cache(maxsize=1)
+def _open_compressed(file: ByteFile) -> tarfile.TarFile:
+    """It stays open, so that reading in order decompresses it once."""
+    return tarfile.open(fileobj=file.stream())
+
+
+def _extract(archive: tarfile.TarFile, member: Member) -> IO[bytes]:
+    header = tarfile.TarInfo(member.name)
+    header.offset_data = member.offset
+    header.size = member.size
+    return archive.extractfile(header) or io.BytesIO()
+
+
+def _inspected(member: Member, archive: tarfile.TarFile) -> Member:
+    if is_sidecar(member.name):
+        return member._replace(label=stated_label(member.name, _extract(archive, member))) if member.size else member
+    if may_be_dicom(member.name):
+        return member._replace(is_dicom=starts_as_dicom(_extract(archive, member)))
+    return member
 
 
 def _check_end(archive: tarfile.TarFile) -> None:

@@ -1,4 +1,4 @@
-"""Grouping the files of a tar into samples, each with one image and at most one label."""
+"""Grouping the files of an archive into samples, each with one image and at most one label."""
 
 import json
 from collections import defaultdict
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import IO, NamedTuple
 
-from .base import is_image_name
+from .base import is_hidden
 from .masks import MASK_WORDS
 
 SIDECAR_SUFFIXES = (".cls", ".json", ".txt")  # in the order in which their labels count
@@ -16,9 +16,10 @@ SECONDARY_FIELDS = {*MASK_WORDS, "depth", "normal", "normals", "alpha", "thumb",
 
 class Member(NamedTuple):
     name: str
-    offset: int
+    offset: int  # of its bytes in a tar file; its number in a zip file
     size: int
     label: str | None = None  # that a sidecar states
+    is_dicom: bool = False  # by its content, where its name says nothing
 
 
 @dataclass
@@ -27,6 +28,10 @@ class Samples:
     labels: list[str | None] = field(default_factory=list)
     extra_images: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)  # files that are neither an image nor its label
+
+
+def is_sidecar(name: str) -> bool:
+    return name.lower().endswith(SIDECAR_SUFFIXES) and not is_hidden(name.rpartition("/")[2])
 
 
 def stated_label(name: str, file: IO[bytes]) -> str | None:
@@ -42,10 +47,10 @@ def stated_label(name: str, file: IO[bytes]) -> str | None:
     return None
 
 
-def samples(members: list[Member]) -> Samples:
+def samples(members: list[Member], image_names: Collection[str]) -> Samples:
     found = Samples()
     for stretch in _stretches(members):
-        _add_samples(stretch, found)
+        _add_samples(stretch, image_names, found)
     return found
 
 
@@ -71,8 +76,8 @@ def _stretches(members: list[Member]) -> Iterator[list[Member]]:
     yield list(stretch.values())
 
 
-def _add_samples(members: list[Member], found: Samples) -> None:
-    images = [member for member in members if is_image_name(member.name)]
+def _add_samples(members: list[Member], image_names: Collection[str], found: Samples) -> None:
+    images = [member for member in members if member.name in image_names]
     sidecars = _sidecars(members, {prefix for image in images for prefix in _prefixes(image.name)})
     main_keys = {_prefixes(image.name)[-1] for image in images if not _is_secondary(image)}
 
