@@ -1,7 +1,9 @@
-"""Packing against FFCV's writer, and what a pack of two million images costs to open and to read."""
+"""Packing against FFCV's writer, opening and reading a pack of two million images, and tiling a huge TIFF."""
 
 import contextlib
 import io
+import resource
+import subprocess
 import sys
 import tempfile
 import time
@@ -9,8 +11,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import imagecodecs
 import numpy as np
 import psutil
+import tifffile
 import torch
 from PIL import Image
 
@@ -29,6 +33,8 @@ from viewmill.pipelines.order import Order
 
 SHORT_SIDE = 256
 QUALITY = 90
+TIFF_TILE = 256
+CASES = ("writing", "large", "tiles")
 
 
 class ForFfcv:
@@ -121,12 +127,34 @@ def large_pack(count: int, steps: int, scratch: Path) -> dict[str, Any]:
     return {"images": count, "open_seconds": opening, "loader": feed.choice, "loader_mb_by_epoch": memory}
 
 
+def huge_tiff(side: int, scratch: Path) -> dict[str, Any]:
+    """The whole `viewmill pack` command. The file repeats two encoded tiles: tissue on its left half, and glass."""
+    coarse = np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8)
+    tissue = imagecodecs.jpeg8_encode(np.asarray(Image.fromarray(coarse).resize((TIFF_TILE, TIFF_TILE))))
+    glass = imagecodecs.jpeg8_encode(np.full((TIFF_TILE, TIFF_TILE, 3), 240, np.uint8))
+    across = -(-side // TIFF_TILE)
+    tiles = (tissue if column < across // 2 else glass for _, column in np.ndindex(across, across))
+    slide = scratch / "slide.tif"
+    tifffile.imwrite(slide, tiles, shape=(side, side, 3), dtype=np.uint8, tile=(TIFF_TILE,) * 2, compression="jpeg")
+
+    out = scratch / "slide.pack"
+    command = "from viewmill.engine.cli import main; main()"
+    words = ["pack", str(slide), str(out), "--tile", "512", "--jpeg"]
+    started = time.perf_counter()
+    subprocess.run([sys.executable, "-c", command, *words], stdout=sys.stderr, check=True)
+    seconds = time.perf_counter() - started
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
+    return {"side": side, "tiles": len(open_source(out)), "seconds": seconds, "peak_mb": peak}
+
+
 def main() -> None:
-    options = harness.parser(__doc__, ["writing", "large"], "photos").parse_args()
-    cases = options.cases or ["writing", "large"]
+    options = harness.parser(__doc__, CASES, "photos").parse_args()
+    cases = options.cases or CASES
     results = {}
     more = {}
     with tempfile.TemporaryDirectory() as scratch:
+        if "tiles" in cases:  # first, while this process is small and has had no other child
+            more["huge_tiff"] = huge_tiff(10_000 if options.quick else 30_000, Path(scratch))
         if "large" in cases:
             more["large_pack"] = large_pack(
                 300_000 if options.quick else 2_000_000, 50 if options.quick else 300, Path(scratch)

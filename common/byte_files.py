@@ -147,6 +147,7 @@ def _segments_from_end(files: list["weakref.ref[RemoteFile]"]) -> Iterator[tuple
 
 class _Window(io.RawIOBase):
     def __init__(self, file: ByteFile, start: int, size: int) -> None:
+        self.name = str(file.path)  # pydicom asks for it
         self._file = file
         self._start = start
         self._size = size

@@ -7,12 +7,9 @@ import torch
 from torch import Tensor
 
 from ..common.errors import UserError
-from ..common.progress import say
 from ..models.encoders.base import Encoder, TableEncoder
 from ..models.encoders.images import ImageEncoder
-from ..pipelines.images.sources import open_source
-from ..pipelines.images.sources.skipped import describe_left_out
-from .features import embed
+from .features import feature_function, map_all, open_images
 
 
 def embed_data(
@@ -33,10 +30,6 @@ def _embed(encoder: Encoder, paths: list[Path], device: torch.device, block: int
             raise UserError("Only images can be read from several paths. Give one file.")
         return encoder.embed(paths[0], device)
     assert isinstance(encoder, ImageEncoder)
-    source = open_source(paths)
-    for line in describe_left_out(source.left_out):
-        say(line)
-    ids, features = embed(encoder, source, device, block=block)
-    if len(ids) < len(source):
-        say(f"Left out {len(source) - len(ids):,} bad file(s) of {len(source):,}.")
+    source = open_images(paths)
+    ids, features = map_all(encoder, source, device, feature_function(encoder, block))
     return features, [source.name(image) for image in ids.tolist()]

@@ -90,7 +90,7 @@ def _blaming_the_file() -> Iterator[None]:
     except (UserError, BadImage):
         raise
     except Exception as error:  # decoders report damage through many types
-        raise BadImage(str(error).partition("\n")[0] or type(error).__name__) from error
+        raise BadImage(" ".join(str(error).split()) or type(error).__name__) from error
 
 
 def _cut(source: Source, kinds: Sequence[type[Container] | None], reading: Reading) -> Source:

@@ -1,11 +1,11 @@
 """DICOM files: each frame in the scanner's own units, such as Hounsfield's, with brighter meaning more."""
 
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ....common.errors import UserError
 from ..pixels import BadImage
 from ..stored import Stored, Values
 from .pieces import Container, Piece
@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # pydicom is optional
     from pydicom import Dataset
 
 NO_PIXELS = "DICOM files without pixels, such as reports"
+NO_DECODER = "DICOM files in lossless JPEG or the like, which need `pip install python-gdcm`"
 FUNCTIONAL_GROUPS = ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence")
 HEADER_TAGS = ["Rows", "NumberOfFrames", "SOPClassUID"]
 
@@ -36,24 +37,26 @@ class Dicom(Container):
         if "Rows" not in header:
             kind = header.get("SOPClassUID")
             if kind is None or "Image" in kind.name:
-                raise BadImage("it is cut short")
+                raise BadImage("it has no pixels, or is cut short")
             yield Piece(left_out=NO_PIXELS)
             return
         syntax = header.file_meta.TransferSyntaxUID
         if not get_decoder(syntax).is_available:
-            raise UserError(f"DICOM files in {syntax.name} need a decoder. Install one with: pip install python-gdcm")
+            yield Piece(left_out=NO_DECODER)
+            return
         frames = int(header.get("NumberOfFrames") or 1)
-        if frames > self._file.seek(0, 2) and not syntax.is_deflated:
+        if frames > self._file.seek(0, os.SEEK_END) and not syntax.is_deflated:
             raise BadImage(f"it is too short for its {frames:,} frames")
+        is_read_whole = frames <= 1 or syntax.is_deflated
         for frame in range(max(frames, 1)):
-            yield Piece(f"#frame={frame}" if frames > 1 else "", (frame, syntax.is_deflated))
+            yield Piece(f"#frame={frame}" if frames > 1 else "", (frame, is_read_whole))
 
     def read(self, piece: Piece) -> Stored:
         import pydicom
         from pydicom.pixels import apply_color_lut, pixel_array
 
-        frame, is_deflated = piece.place
-        if is_deflated:  # only then is the whole file read for one frame
+        frame, is_read_whole = piece.place
+        if is_read_whole:
             dataset: Dataset = pydicom.dcmread(self._file)
             values = pixel_array(dataset, index=frame)
         else:
