@@ -79,19 +79,19 @@ class Judging(Hook):
         trained = self._hits(self._task.encoder) if self.run.best_every else self._latest_hits()
         verdict = Verdict(summary="")
         sentences = []
+        objection = None
         if self._start_name:
             start = self._start_hits or self._hits(self._start_encoder())
             verdict.start = compare(self._start_name, trained.for_report, start.for_report)
             sentences.append(f"The trained weights are {verdict.start.describe('the start')}.")
-            if _is_worse(trained, start, verdict.start):
-                verdict.kept = "start"
+            objection = _objection(trained, start, verdict.start)
         if self._teacher_name and self._teacher_hits:
             verdict.teacher = compare(self._teacher_name, trained.for_report, self._teacher_hits.for_report)
             sentences.append(f"They are {verdict.teacher.describe('the teacher')}.")
-        if verdict.kept == "start":
+        if objection:
+            verdict.kept = "start"
             sentences.append(
-                f"As they did worse than the start on labelled images, {WEIGHTS_FILE} holds the starting weights. "
-                f"The trained ones are in {TRAINED_FILE}."
+                f"{objection}, so {WEIGHTS_FILE} holds the start. The trained weights are in {TRAINED_FILE}."
             )
         verdict.summary = "Verdict: " + "\n".join(sentences)
         return verdict
@@ -143,6 +143,10 @@ class Judging(Hook):
         return knn_hits(*latest, self._task.encoder.knn_temperature)
 
 
-def _is_worse(trained: Hits, start: Hits, reported: Comparison) -> bool:
-    """Images that are not reported on decide. The reported ones can only veto, which flatters no score."""
-    return bool(trained.for_choice.sum() < start.for_choice.sum()) or reported.outcome == "worse"
+def _objection(trained: Hits, start: Hits, reported: Comparison) -> str | None:
+    """To the trained weights. Images that are not reported on decide; the reported ones can only veto."""
+    right = int(trained.for_choice.sum())
+    right_at_start = int(start.for_choice.sum())
+    if right < right_at_start:
+        return f"Of {len(start.for_choice):,} other images, they get {right:,} right and the start {right_at_start:,}"
+    return "They are worse than the start" if reported.outcome == "worse" else None
