@@ -10,24 +10,27 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from ..common.settings import Share
 from ..models.adapters import Adapters
 from ..models.backbone import Backbone
 from ..models.tokens import VisionTransformer
 from ..pipelines.batch import Batch
-from .base import Output, Setup
+from .base import Output, Part, Setup
 from .ops import nt_xent
 from .parts.continuation import Continuation
 
 
 class Adapt(Continuation):
     class Config(Continuation.Config):
-        temperature: PositiveFloat = 0.1
+        temperature: PositiveFloat = 0.15
         """The softmax temperature of the contrastive loss."""
         rank: PositiveInt = 16
         """The rank of a ViT's adapters."""
+        adapter_share: Share = 0.4
+        """The share of the learning rate that the adapters get."""
         whole_blocks: NonNegativeInt = 1
         """The last blocks of a ViT, in which every weight learns. The blocks below them get adapters."""
-        frozen_share: float = Field(0.0, ge=0, lt=1)
+        frozen_share: float = Field(0.5, ge=0, lt=1)
         """The share of a ViT's blocks, from the first, that stays as it is and needs no backward pass."""
 
     def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
@@ -52,6 +55,12 @@ class Adapt(Continuation):
     def after_update(self, step: int) -> None:
         if self.adapters:
             self.adapters.merge()
+
+    def optimiser_settings(self) -> dict[Part, dict[str, float]]:
+        settings = super().optimiser_settings()
+        if self.adapters:
+            settings[self.adapters] = {"share": self.config.adapter_share}
+        return settings
 
     def describe(self) -> str:
         lines = [super().describe()]

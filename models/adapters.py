@@ -57,11 +57,10 @@ class Adapters(nn.Module):
         first_adapted = min(int(frozen_share * len(blocks)), first_whole)
 
         net.requires_grad_(False)
-        for layer in net.modules():
+        layers = list(net.modules())
+        for layer in layers[layers.index(blocks[first_adapted]) :]:
             if isinstance(layer, nn.LayerNorm):
                 layer.requires_grad_()
-        for block in blocks[:first_adapted]:
-            block.requires_grad_(False)
         for block in blocks[first_whole:]:
             block.requires_grad_()
 

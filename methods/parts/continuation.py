@@ -10,7 +10,7 @@ from .distillation import Distillation, Teaching
 
 class Continuation(Method):
     class Config(Teaching):
-        transformer_share: Share = 0.05
+        transformer_share: Share = 0.02
         """Replaces continuing.backbone_share for weights without batch norm, such as a ViT's or a ConvNeXt's."""
 
     capturable = True

@@ -101,7 +101,8 @@ class Distillation(nn.Module):
         self.setup = setup
         preprocessing = setup.encoder_as(ImageEncoder).preprocessing
         teacher = load_teacher(config.teacher, preprocessing, config.teacher_size)
-        self.targets = within_budget(LiveTargets(teacher, preprocessing), setup, config.cache_gib)
+        live = LiveTargets(teacher, preprocessing)
+        self.targets = within_budget(live, setup, config.cache_gib, dense=config.dense_weight > 0)
         with evaluating(student):
             shape = 1, preprocessing.format.channels, *preprocessing.shape
             blank = student.features(next(student.parameters()).new_zeros(shape))

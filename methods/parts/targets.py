@@ -191,13 +191,15 @@ def view_placements(batch: Batch) -> Tensor:
     return torch.cat([scales[..., None] * rotations, centres[..., None]], 2)
 
 
-def within_budget(live: LiveTargets, setup: Setup, budget_in_gib: float) -> LiveTargets | CachedTargets:
+def within_budget(
+    live: LiveTargets, setup: Setup, budget_in_gib: float, dense: bool = True
+) -> LiveTargets | CachedTargets:
     """A cache with the finest maps that fit. If not even one vector for each map fits, the live teacher."""
     values_per_image = int(budget_in_gib * GIB) // (setup.samples * CACHE_TYPE.itemsize)
     cells = (values_per_image - live.width) // live.channels
     if cells < 1:
         return live
-    own_rows, own_columns = live.grid
+    own_rows, own_columns = live.grid if dense else (1, 1)
     rows = min(max(math.isqrt(cells * own_rows // own_columns), 1), own_rows, cells)
     columns = min(math.ceil(rows * own_columns / own_rows), cells // rows)
     return CachedTargets(live, setup, (rows, columns))
