@@ -1,6 +1,6 @@
 # Teach a small network what a large one sees in your own images.
 base: parts/continuing
-method: {name: distil, teacher: facebook/dinov2-small}
+method: {name: distil, teacher: facebook/dinov2-small, relation_weight: 2, dense_weight: 0.5}
 views:
   both:
     size: 112

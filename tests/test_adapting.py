@@ -73,7 +73,9 @@ def test_an_adapted_vit_is_a_plain_one_at_every_stage_and_resumes_exactly(folder
 
 def test_a_transformers_vit_gets_adapters_too(folder, tmp_path):
     save_transformers("dinov2", tmp_path / "start")
-    adapted = run("adapt", folder, tmp_path / "run", weights=str(tmp_path / "start"), chunks=2)
+    adapted = run(
+        "adapt", folder, tmp_path / "run", weights=str(tmp_path / "start"), chunks=2, method={"frozen_share": 0}
+    )
     ups = [value for name, value in final_state(adapted).items() if name.startswith("method/") and "up" in name[-2:]]
     assert ups and all(up.any() for up in ups)
 
