@@ -27,6 +27,7 @@ from .explain import validated
 from .own_loop import Views, draws_from_torch, making_views, pipeline_settings
 
 DEEP_WHITE = 2**16 - 1
+RGBA_CHANNELS = 4
 ROUNDING = 1e-3  # by which an earlier step, such as a resize, may have left [0, 1]
 
 
@@ -111,6 +112,8 @@ def _stored(images: Tensor | Sequence[Tensor]) -> tuple[Tensor, NDArray[np.int64
     batches = [images] if isinstance(images, Tensor) else [_as_batch(image) for image in images]
     if not batches or any(batch.ndim != 4 or not batch.numel() for batch in batches):
         raise UserError("Give a (images, channels, height, width) tensor, or a list of (channels, height, width).")
+    if all(batch.shape[3] <= RGBA_CHANNELS < batch.shape[1] for batch in batches):
+        raise UserError("These images seem to have their channels last. Give `images.movedim(-1, -3)`.")
     if len({(batch.shape[1], batch.dtype, batch.device) for batch in batches}) > 1:
         raise UserError("The images of a batch must have the same channels, dtype and device.")
     sizes = np.repeat([batch.shape[2:] for batch in batches], [len(batch) for batch in batches], axis=0)
