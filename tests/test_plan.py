@@ -80,3 +80,15 @@ def test_boxes_are_distributed_as_torchvisions(shape):
 def test_the_evaluation_view_is_the_centre_square():
     plan = plan_unaugmented(0, np.arange(1), [centre_rule(0.875, (32, 32), resizes_first=False)])
     assert boxes_of(plan, 256, 400).tolist() == [[[88, 16, 224, 224]]]
+
+
+def test_turns_and_vertical_flips_happen_as_asked_and_change_no_other_draw():
+    order = Order(8000, 8000, 0)
+    plain = plan_step(order, [VIEW], 0)
+    turned = plan_step(order, [VIEW.model_copy(update={"vertical_flip": 0.3, "turn": 0.8})], 0)
+    own_columns = [colours.VERTICAL_FLIP, colours.TURNS]
+    flips, turns = turned.colours[..., own_columns].reshape(-1, 2).T
+    shares = np.histogram2d(flips, turns, (2, 4))[0] / len(flips)
+    assert shares == pytest.approx(np.outer([0.7, 0.3], [0.4, 0.2, 0.2, 0.2]), abs=0.01)
+    turned.colours[..., own_columns] = 0
+    assert np.array_equal(turned.colours, plain.colours) and np.array_equal(turned.rules, plain.rules)
