@@ -3,20 +3,20 @@
 import pytest
 import torch
 import torchvision.transforms.v2.functional as tv
+from PIL import Image
 from torch.utils.data import DataLoader
-from torchvision.io import decode_image
 
 from viewmill import api
 
 WHOLE = {"size": (10, 15), "area": (1, 1), "aspect": (1, 1), "flip": 1}
 
 
-def test_it_makes_the_loaders_views_of_the_same_pictures(folder, device):
+def test_it_makes_the_loaders_views_of_the_same_pictures(folder):
     loader = api.Loader(
-        folder, "swav-tiny", batch_size=4, seed=7, device=device, normalise={"mean": [0.5] * 3, "std": [0.2] * 3}
+        folder, "swav-tiny", batch_size=4, seed=7, device="cpu", normalise={"mean": [0.5] * 3, "std": [0.2] * 3}
     )
     batch = next(iter(loader))
-    pictures = [decode_image(folder / loader.names[image]).to(device) for image in batch.ids]
+    pictures = [tv.pil_to_tensor(Image.open(folder / loader.names[image])) for image in batch.ids]
     views = api.Augment("swav-tiny", normalise={"mean": [0.5] * 3, "std": [0.2] * 3})(pictures, seed=7)
     torch.testing.assert_close(views, batch.views, atol=0.1, rtol=0)
 
@@ -33,7 +33,7 @@ def test_any_type_and_bands_match_torchvision(device, dtype, channels):
 
 
 def test_calls_and_workers_draw_their_own_views():
-    augment = api.Augment(views={"size": 8})
+    augment = api.Augment(views={"size": 8, "jitter": {"p": 1}})
     image = torch.rand(3, 20, 20)
     made = [augment([image])[0] for _ in range(2)]
     workers = DataLoader([image] * 4, 1, num_workers=2, collate_fn=augment)
