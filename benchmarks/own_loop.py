@@ -20,7 +20,7 @@ from viewmill.pipelines.order import Order
 CASES: dict[str, tuple[str, str, int, dict[str, Any]]] = {
     "2x224-decoding": ("photos", "simclr-imagenet", 32, {"loading.resident": False}),
     "2x224-decoded": ("photos", "simclr-imagenet", 32, {"loading.resident": True}),
-    "2x32-decoded": ("cifar10", "simclr-cifar", 256, {"loading.resident": True}),
+    "2x32-decoded": ("cifar10/test", "simclr-cifar", 256, {"loading.resident": True}),
 }
 TURNED = {"views.both.vertical_flip": 0.5, "views.both.turn": 1.0}
 TURN_SECONDS = 0.25
@@ -48,9 +48,10 @@ def batches_per_second(batches: Iterator[object], seconds: float) -> float:
         next(batches)
     started = finished_at()
     taken = 0
-    while time.perf_counter() - started < seconds:
-        next(batches)
+    for _batch in batches:  # which lives while the next is made, as in a training loop
         taken += 1
+        if time.perf_counter() - started > seconds:
+            break
     return taken / (finished_at() - started)
 
 
@@ -80,7 +81,9 @@ def main() -> None:
     results = {}
     for case in options.cases or CASES:
         name, *arguments = CASES[case]
-        results[case] = measure(options.data or harness.shared_images(name), *arguments, 5 if options.quick else 12)
+        archive, _, split = name.partition("/")
+        data = options.data or harness.shared_images(archive) / split
+        results[case] = measure(data, *arguments, 5 if options.quick else 12)
     harness.report_scores(results, options.json)
 
 

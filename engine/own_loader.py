@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -248,10 +248,13 @@ class Loader:
             if is_readable.all():
                 yield self._labelled(batch)
             elif is_readable.any():
-                yield self._labelled(batch, torch.from_numpy(is_readable))
+                yield _selected(self._labelled(batch), torch.from_numpy(is_readable))
 
-    def _labelled(self, batch: Batch, kept: Tensor | slice = slice(None)) -> ImageBatch:
-        geometry = (batch.boxes, batch.flips, batch.vertical_flips, batch.turns)
-        ids = batch.ids[kept]
-        views = [view[kept] for view in batch.views]
-        return ImageBatch(views, self._labels[ids], ids, *(each[:, kept] for each in geometry if each is not None))
+    def _labelled(self, batch: Batch) -> ImageBatch:
+        geometry = cast(list[Tensor], [batch.boxes, batch.flips, batch.vertical_flips, batch.turns])
+        return ImageBatch(batch.views, self._labels.index_select(0, batch.ids), batch.ids, *geometry)
+
+
+def _selected(batch: ImageBatch, kept: Tensor) -> ImageBatch:
+    views, labels, ids, *geometry = batch
+    return ImageBatch([view[kept] for view in views], labels[kept], ids[kept], *(each[:, kept] for each in geometry))

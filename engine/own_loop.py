@@ -1,7 +1,7 @@
 """What `api.Loader` and `api.Augment` share: their settings, and keeping apart from the state of the user's loop."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,12 @@ def draws_from_torch(pipeline: ImagePipeline) -> bool:
 @contextmanager
 def making_views(device: torch.device, restore_generators: bool) -> Iterator[None]:
     """On the views' own GPU, and outside any autocast of the caller's, which would change them."""
-    with torch.cuda.device(device if device.type == "cuda" else -1), torch.autocast(device.type, enabled=False):
-        gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        with torch.random.fork_rng(gpus, enabled=restore_generators):
-            yield
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        if torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        if restore_generators:
+            gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+            stack.enter_context(torch.random.fork_rng(gpus))
+        yield

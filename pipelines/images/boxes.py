@@ -110,8 +110,7 @@ def batch_boxes(rules: NDArray[np.float32], shapes: NDArray[np.int64]) -> NDArra
 @brief_kernel
 def allowed_reduction(boxes: NDArray[np.float32], shapes: NDArray[np.int64]) -> float:
     """How far a picture can shrink before one of its boxes has fewer pixels than its view's (height, width)."""
-    shapes = shapes.reshape(len(boxes), -1)
     least = np.inf
     for view in range(len(boxes)):
-        least = min(least, boxes[view, 2] / shapes[view, -1], boxes[view, 3] / shapes[view, 0])
+        least = min(least, boxes[view, 2] / shapes[view, 1], boxes[view, 3] / shapes[view, 0])
     return least
