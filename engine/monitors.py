@@ -22,6 +22,8 @@ AT_CHANCE = 0.005
 PATIENCE = 3  # readings in a row
 GRACE_STEPS = 20, 1000  # before any alarm: a tenth of the run, within these bounds
 PROBE_RATE = 0.01
+PROBE_WINDOW = 500  # labelled samples, over which its accuracy is a moving average
+FEWEST_PROBED = 15
 MOST_CLASSES = 25_000
 
 
@@ -95,13 +97,20 @@ class OnlineProbe(nn.Module):
     labels: Tensor
     weight: Tensor
     velocity: Tensor
+    tally: Tensor  # the labelled samples that it got right, and that it saw; older ones count for less
 
     def __init__(self, labels: Tensor, width: int) -> None:
         super().__init__()
         self.register_buffer("labels", labels.long(), persistent=False)
         self.register_buffer("weight", torch.zeros(int(labels.max()) + 1, width + 1))
         self.register_buffer("velocity", torch.zeros_like(self.weight))
-        self._tally: Tensor | None = None
+        self.register_buffer("tally", torch.zeros(2))
+        self.register_load_state_dict_pre_hook(self._allow_no_tally)
+
+    @staticmethod
+    def _allow_no_tally(probe: "OnlineProbe", state: dict[str, Tensor], prefix: str, *_: object) -> None:
+        """The checkpoints of version 0.1.0 have none."""
+        state.setdefault(f"{prefix}tally", probe.tally)
 
     @torch.no_grad()
     def forward(self, ids: Tensor, features: Tensor) -> None:
@@ -109,19 +118,20 @@ class OnlineProbe(nn.Module):
         labels = self.labels[ids]
         known = (labels >= 0).float()
         features = features.float().nan_to_num(0, 0, 0)
-        features = F.pad((features - features.mean(0)) / (features.std(0, correction=0) + 1e-6), (0, 1), value=1.0)
+        standardised = (features - features.mean(0)) / (features.std(0, correction=0) + 1e-6)
+        features = F.pad(standardised, (0, 1), value=1.0)
         shares = (features @ self.weight.T).softmax(1)
-        tally = torch.stack([(shares.argmax(1) == labels).sum(), known.sum()])
-        self._tally = tally if self._tally is None else self._tally + tally
+        right = (shares.argmax(1) == labels).sum()
+        seen = known.sum()
+        self.tally.mul_(torch.exp(-seen / PROBE_WINDOW)).add_(torch.stack([right, seen]))
         errors = shares.scatter_add_(1, labels.clamp_min(0)[:, None], -known[:, None]) * known[:, None]
-        self.weight.sub_(self.velocity.mul_(0.9).addmm_(errors.T, features, alpha=1 / len(ids)), alpha=PROBE_RATE)
+        self.velocity.mul_(0.9).addmm_(errors.T, features, alpha=1 / len(ids))
+        self.weight.sub_(self.velocity, alpha=PROBE_RATE)
 
     def accuracy(self) -> Tensor:
-        """In percent, since the last call."""
-        assert self._tally is not None
-        right, seen = self._tally
-        self._tally = None
-        return 100 * right / seen.clamp_min(1)
+        """In percent, over the recent labelled samples. It is NaN until there have been enough to tell."""
+        right, seen = self.tally
+        return torch.where(seen >= FEWEST_PROBED, 100 * right / seen, math.nan)
 
 
 class Monitors:
@@ -129,8 +139,9 @@ class Monitors:
 
     def __init__(self, method: Method, labels: Tensor | None, settings: Monitoring, device: torch.device) -> None:
         self._alarms = Alarms(method)
-        labelled = settings.probe and labels is not None and are_classes(int(labels.max()) + 1, len(labels))
-        self.probe = OnlineProbe(labels, method.backbone.width).to(device) if labelled and labels is not None else None
+        self.probe: OnlineProbe | None = None
+        if settings.probe and labels is not None and are_classes(int(labels.max()) + 1, len(labels)):
+            self.probe = OnlineProbe(labels, method.backbone.width).to(device)
         self._features: Tensor | None = None
         self._latest: Tensor | None = None
         self._device = device
@@ -141,7 +152,7 @@ class Monitors:
     def _forget(self, *_: object) -> None:
         self._features = None
 
-    def _tap(self, backbone: nn.Module, _: Any, features: Tensor) -> None:
+    def _tap(self, backbone: nn.Module, _: object, features: Tensor) -> None:
         if self._features is None and backbone.training and torch.is_grad_enabled():
             self._features = features.detach()
 

@@ -1,11 +1,12 @@
 """Training a classifier to keep, and labelling images with it.
 
-The head is always the linear probe. The backbone under it is fine-tuned only if that wins on images that were set aside.
+The head is always fitted to fixed features. The backbone is fine-tuned only if that wins on images set aside.
 """
 
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..common.progress import say
@@ -14,11 +15,11 @@ from ..models.encoders.images import ImageEncoder
 from ..pipelines.images.sources import Dataset, Source, Subset
 from ..pipelines.images.views import View
 from ..pipelines.randomness import held_out_mask
-from .accuracy import top1_scores
+from .accuracy import SCORED_ROWS, top1_scores
 from .features import Labelled, NotFinite, feature_function, map_all
 from .finetune import tuned_copy
+from .heads import best_penalty, fit_head, of_known_classes
 from .intervals import Result
-from .linear import best_rate, fitted_probes
 from .pairs import LabelledPair
 from .verdict import compare
 
@@ -39,26 +40,25 @@ class Prediction(NamedTuple):
 
 
 class _Candidate:
-    """A backbone with its features of both sides, and the learning rate that suits a probe on them."""
+    """A backbone with its features of both sides, and the penalty that suits a head on them."""
 
-    def __init__(self, encoder: ImageEncoder, pair: LabelledPair, device: torch.device, rate: float | None) -> None:
+    def __init__(self, encoder: ImageEncoder, pair: LabelledPair, device: torch.device) -> None:
         self.encoder = encoder
         self.bank, self.val = pair.embed(encoder, device)
         self._classes = len(pair.classes)
-        self.rate = rate or best_rate(self.bank, self._classes)
+        self._penalty = best_penalty(self.bank, self._classes)
 
     def head(self, train: Labelled) -> nn.Linear:
-        return fitted_probes(train, self._classes, [self.rate]).layer(0)
+        return fit_head(train, self._classes, self._penalty)
 
     def hits(self, scored: Tensor) -> Tensor:
-        """On these rows of the bank, of a probe that learns from the others."""
+        """On these rows of the bank, of a head that learns from the others."""
         test = self.bank.rows(scored)
         return _predicted(self.head(self.bank.rows(~scored)), test.features) == test.labels
 
 
-@torch.no_grad()
 def _predicted(head: nn.Linear, features: Tensor) -> Tensor:
-    return torch.cat([head(block).argmax(1) for block in features.split(4096)])
+    return torch.cat([head(F.normalize(block)).argmax(1) for block in features.split(SCORED_ROWS)])
 
 
 def train_classifier(
@@ -67,16 +67,15 @@ def train_classifier(
     """The classifier, and its scores on images that neither trained nor chose it."""
     encoder.preprocessing = encoder.preprocessing.for_data(dataset.train)
     pair = LabelledPair(dataset.train, dataset.val)
-    frozen = _Candidate(encoder, pair, device, None)
+    frozen = _Candidate(encoder, pair, device)
     chosen = _fine_tuned_if_better(frozen, pair, device, epochs, lr) if epochs else frozen
     head = chosen.head(chosen.bank)
 
     result: Result = {"backbone": "frozen" if chosen is frozen else "fine-tuned", "classes": len(pair.classes)}
-    val = chosen.val.rows(torch.isin(chosen.val.labels, chosen.bank.labels))
-    if len(val.labels) < len(chosen.val.labels):
-        say(
-            f"{len(chosen.val.labels) - len(val.labels):,} held-out image(s) are of classes with no other to learn from."
-        )
+    val = of_known_classes(chosen.val, chosen.bank)
+    unscored = len(chosen.val.labels) - len(val.labels)
+    if unscored:
+        say(f"{unscored:,} held-out image(s) are not scored, as their classes have no other image to learn from.")
     if len(val.labels):
         result |= top1_scores(_predicted(head, val.features), val.labels)
     result |= pair.sides(encoder, device).counts()
@@ -101,7 +100,7 @@ def _fine_tuned_if_better(
     images = Subset(pair.train, ids[~for_choice])
     network, _ = tuned_copy(encoder, images, view, device, epochs, lr or _usual_rate(encoder), BATCH)
     try:
-        tuned = _Candidate(network, pair, device, frozen.rate)
+        tuned = _Candidate(network, pair, device)
     except NotFinite:
         say("The backbone stays frozen: fine-tuning diverged. A lower --lr may help.")
         return frozen
@@ -128,7 +127,8 @@ def predict(classifier: Classifier, source: Source, device: torch.device) -> lis
     head = classifier.head.to(device)
 
     def best_class(views: Tensor) -> Tensor:
-        confidences, labels = head(features(views).float()).softmax(1).max(1)
+        logits = head(F.normalize(features(views).float()))
+        confidences, labels = logits.softmax(1).max(1)
         return torch.stack([labels.float(), confidences], 1)
 
     ids, rows = map_all(classifier.encoder, source, device, best_class)

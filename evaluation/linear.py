@@ -18,7 +18,6 @@ from .supervised import cropped_batches, fit, protocol_view, shuffled, zero_line
 
 RATES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 BATCH = 256
-EPOCHS = 30
 FEWEST_STEPS = 1500
 HELD_OUT_SHARE = 0.1
 Batches = Iterable[tuple[Tensor, Tensor]]
@@ -61,16 +60,6 @@ class Probes(nn.Module):
         totals = torch.cat([self.losses(*block) for block in blocks]).sum(0)
         return int(totals.nan_to_num(torch.inf).argmin())
 
-    @torch.no_grad()
-    def layer(self, position: int) -> nn.Linear:
-        """The classifier with the rate at this position, for features that are not standardised."""
-        head = self.heads[position]
-        weight = head.get_parameter("weight") / self._std
-        layer = zero_linear(weight.shape[1], len(weight), weight.device)
-        layer.weight.copy_(weight)
-        layer.bias.copy_(head.get_parameter("bias") - weight @ self._mean)
-        return layer
-
     def score(self, data: Labelled, position: int) -> dict[str, float]:
         """Of the classifier with the rate at this position."""
         scores = classifier_scores(lambda features: self(features)[:, position], data)
@@ -81,28 +70,23 @@ def _held_out(count: int) -> Tensor:
     return torch.from_numpy(held_out_mask(count, HELD_OUT_SHARE))
 
 
-def fitted_probes(train: Labelled, classes: int, rates: Sequence[float], epochs: int = EPOCHS) -> Probes:
-    steps = max(epochs * len(train.labels) // BATCH, FEWEST_STEPS)
-    batches = ((train.features[ids], train.labels[ids]) for ids in shuffled(len(train.labels), BATCH, steps))
-    return Probes(train, classes, rates).fit(batches, steps)
-
-
-def best_rate(train: Labelled, classes: int, epochs: int = EPOCHS) -> float:
-    held_out = _held_out(len(train.labels))
-    probes = fitted_probes(train.rows(~held_out), classes, RATES, epochs)
-    return RATES[probes.best(train.rows(held_out))]
-
-
-def linear_probe(train: Labelled, val: Labelled, epochs: int = EPOCHS) -> Result:
+def linear_probe(train: Labelled, val: Labelled, epochs: int = 30) -> Result:
     """On fixed features. The chosen rate is trained again on the whole training set."""
     classes = int(max(train.labels.max(), val.labels.max())) + 1
-    rate = best_rate(train, classes, epochs)
-    scores = fitted_probes(train, classes, [rate], epochs).score(val, 0)
+
+    def fitted(data: Labelled, rates: Sequence[float]) -> Probes:
+        steps = max(epochs * len(data.labels) // BATCH, FEWEST_STEPS)
+        batches = ((data.features[ids], data.labels[ids]) for ids in shuffled(len(data.labels), BATCH, steps))
+        return Probes(data, classes, rates).fit(batches, steps)
+
+    held_out = _held_out(len(train.labels))
+    best = fitted(train.rows(~held_out), RATES).best(train.rows(held_out))
+    scores = fitted(train, [RATES[best]]).score(val, 0)
     return {**scores, "protocol": "cached, standardised features"}
 
 
 def augmented_probe(
-    encoder: ImageEncoder, pair: LabelledPair, device: torch.device, epochs: int = EPOCHS, block: int | None = None
+    encoder: ImageEncoder, pair: LabelledPair, device: torch.device, epochs: int = 30, block: int | None = None
 ) -> Result:
     """The papers' protocol: the frozen backbone sees a fresh crop and flip of each image in each epoch."""
     train, val = pair.embed(encoder, device, block=block)

@@ -177,7 +177,7 @@ def test_a_run_with_bad_files_and_odd_class_names_is_scored_and_reported(tmp_pat
         assert during[f"knn_{name}"] == after[name]
     run_command(capsys, "report", run)
     page = (run / "report.html").read_text()
-    assert "12 bad file(s)" in page and f"n = {after['top1_samples']})" in page
+    assert "12 bad file(s)" in page and f"n = {after['top1_samples']}<" in page
 
 
 def test_eval_takes_several_sets_and_roots_with_splits(run, tmp_path, capsys):

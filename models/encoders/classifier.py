@@ -18,7 +18,7 @@ KEY = "classifier"  # in the file's description
 @dataclass
 class Classifier:
     encoder: ImageEncoder
-    head: nn.Linear
+    head: nn.Linear  # from features of unit length to logits
     classes: list[str]
 
     def save(self, path: Path, scores: Mapping[str, object]) -> None:
