@@ -11,6 +11,7 @@ import tifffile
 from test_sources import labelled, write_tar
 
 from support import encoded, picture, refusal, run_command
+from viewmill.common.errors import UserError
 from viewmill.pipelines.images.decode import open_picture
 from viewmill.pipelines.images.pixels import BadImage
 from viewmill.pipelines.images.sources import Reading, open_source, open_whole, tiles
@@ -140,7 +141,7 @@ def test_video_frames_at_a_rate_in_any_order(tmp_path, name):
 def test_a_turned_video_is_upright(tmp_path, rotation, mirrored):
     frames = write_video(tmp_path / "a.mov", frames=3, rotation=rotation, mirrored=mirrored)
     turned = np.rot90(frames[0], rotation // 90)
-    assert np.array_equal(values(open_source(tmp_path / "a.mov")), turned[:, ::-1] if mirrored else turned)
+    assert np.array_equal(values(open_whole(tmp_path / "a.mov", Reading())[0]), turned[:, ::-1] if mirrored else turned)
 
 
 def test_train_prints_the_command_that_packs_videos(tmp_path, capsys, monkeypatch):
@@ -229,12 +230,12 @@ def test_a_huge_tiff_is_cut_unasked_and_never_loaded(tmp_path, monkeypatch):
     content = np.asarray(picture(0, 512, 512))
     blocks = (content if number in (0, 10) else None for number in range(81))
     tifffile.imwrite(tmp_path / "a.svs", blocks, shape=(4608, 4608, 3), dtype=np.uint8, tile=(512, 512))
-    open_source(tmp_path)  # so that imports are not counted
+    with pytest.raises(UserError, match=f"viewmill pack {tmp_path} data.pack"):
+        open_source(tmp_path)
     tracemalloc.start()
-    source = open_source(tmp_path)
+    source, _ = open_whole(tmp_path, Reading())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4608 * 4608 * 3 / 2
     assert source.names() == ["a.svs#x=0,y=0", "a.svs#x=512,y=512"]
     assert np.array_equal(values(source, 1), content)
-    assert source.pack_command == f"viewmill pack {tmp_path} data.pack"

@@ -59,6 +59,14 @@ def version_checksum(file: ByteFile) -> int | None:
     return zlib.crc32(file.version.encode()) if isinstance(file, RemoteFile) and file.version else None
 
 
+class NeedsPacking(UserError):
+    def __init__(self, command: str = "viewmill pack") -> None:
+        super().__init__(
+            "Videos, huge images, compressed tar files and Parquet files are only read in order. "
+            f"Convert the data first, and then use data.pack in its place: {command}"
+        )
+
+
 class Split(IntEnum):
     TRAIN = 0
     VAL = 1
@@ -108,10 +116,7 @@ class Source(ABC):
 
     def require_random_access(self) -> None:
         if self.sequential:
-            raise UserError(
-                "Compressed tar files, Parquet files, videos and tiles are only read in order. "
-                f"Convert the data first, and then use data.pack in its place: {self.pack_command}"
-            )
+            raise NeedsPacking(self.pack_command)
 
     def fingerprint(self) -> str:
         """Checksums of the names and labels, of the sizes, and of the content. Moving the data keeps it."""

@@ -15,7 +15,7 @@ from ....common.workers import Workers
 from ...randomness import sample_ids
 from ..decode import encode_raw
 from ..pixels import BadImage
-from .base import HEIC_SUFFIXES, PLAIN_SUFFIXES, SLIDE_SUFFIXES, Source, select
+from .base import HEIC_SUFFIXES, PLAIN_SUFFIXES, SLIDE_SUFFIXES, NeedsPacking, Source, select
 from .dicom import Dicom
 from .pieces import Container, Piece
 from .reading import Reading, is_video_name
@@ -47,7 +47,7 @@ def cut(source: Source, reading: Reading) -> Source:
 
 
 def cut_records(pack: Source, reading: Reading) -> Source:
-    """A pack's records are single images, whatever their names."""
+    """A pack's records and Parquet's rows are single images, whatever their names."""
     return pack if reading.tile is None else _cut(pack, [Tiles] * len(pack), reading)
 
 
@@ -94,6 +94,8 @@ def _blaming_the_file() -> Iterator[None]:
 
 
 def _cut(source: Source, kinds: Sequence[type[Container] | None], reading: Reading) -> Source:
+    if reading.at_random and any(kind and kind.sequential for kind in kinds):
+        raise NeedsPacking
     pieces = Pieces(source, kinds, reading)
     return select(pieces, pieces.is_kept)
 

@@ -86,7 +86,7 @@ def _describe(source: Source) -> str:
 
 def open_dataset(paths: Paths, val: Paths | None = None, label_column: str | None = None) -> Dataset:
     """The images to train on, and those to score on: `val`, or else the data's own val or test split."""
-    reading = Reading(label_column)
+    reading = Reading(label_column, at_random=True)
     parts = open_parts(paths, reading)
     if not val:
         return _divide(parts)

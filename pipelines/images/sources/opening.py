@@ -12,7 +12,7 @@ import numpy as np
 from ....common.byte_files import HEADER_BUFFER, download_ahead, open_bytes
 from ....common.errors import UserError
 from ....common.urls import Url, as_path
-from .base import IMAGE_SUFFIXES, Source, is_image_name, select
+from .base import IMAGE_SUFFIXES, NeedsPacking, Source, is_image_name, select
 from .beton import Beton
 from .cutting import cut, cut_records
 from .directory import open_folder
@@ -41,24 +41,25 @@ def given_paths(where: Paths) -> list[Path]:
 
 def open_source(where: Paths, label_column: str | None = None) -> Source:
     """Every image, of all splits, in any mix of folders, patterns, lists, packs, archives and shards."""
-    return join(open_parts(where, Reading(label_column)))
+    return join(open_parts(where, Reading(label_column, at_random=True)))
 
 
 def open_parts(where: Paths, reading: Reading) -> list[Source]:
     """A source for each path, except that images or shards which are given one by one make up a single set."""
     given = given_paths(where)
-    parts = _open_all([path for pattern in given for path in expand_braces(pattern)], reading)
+    command = shlex.join(["viewmill", "pack", *map(str, given), "data.pack"])
+    try:
+        parts = _open_all([path for pattern in given for path in expand_braces(pattern)], reading)
+    except NeedsPacking:
+        raise NeedsPacking(command) from None
     for part in parts:
+        part.pack_command = command
         if not len(part):
             problem = f"{part.path} holds no images. viewmill looks for: {' '.join(IMAGE_SUFFIXES)}"
             raise UserError(" ".join([problem, *describe_left_out(part.left_out)]))
         escaped = [printable(name) for name in part.classes]
         if escaped != part.classes:
             part.labels, part.classes = rename_classes(part.labels, escaped)
-    if any(part.sequential for part in parts):
-        command = shlex.join(["viewmill", "pack", *map(str, given), "data.pack"])
-        for part in parts:
-            part.pack_command = command
     return parts if len(parts) == 1 else _without_repeats(parts)
 
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import BinaryIO, NamedTuple
 
 from ..stored import Stored
@@ -24,6 +25,8 @@ class Container(ABC):
     def __init__(self, file: BinaryIO, reading: Reading) -> None:
         self._file = file
         self._reading = reading
+        self._resources = ExitStack()
+        self._resources.enter_context(file)
 
     @abstractmethod
     def pieces(self) -> Iterator[Piece]: ...
@@ -32,4 +35,4 @@ class Container(ABC):
     def read(self, piece: Piece) -> Stored: ...
 
     def close(self) -> None:
-        self._file.close()
+        self._resources.close()

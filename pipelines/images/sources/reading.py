@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from io import BufferedIOBase
 from typing import IO
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".wmv")
@@ -18,6 +19,8 @@ class Reading:
     """Cut every image into squares of this side."""
     keep_blank: bool = False
     """Keep the tiles that show nothing."""
+    at_random: bool = False
+    """The images will be read in any order, so videos and huge images are refused before any time is spent on them."""
 
     def further_pictures(self, others: Sequence[str], dicoms: Collection[str], images: int) -> set[str]:
         """Of the files not named as images, the DICOM files and the videos that are data.
@@ -40,5 +43,5 @@ def may_be_dicom(name: str) -> bool:
     return file != "dicomdir" and (not dot or suffix.isdecimal() or suffix == "ima")
 
 
-def starts_as_dicom(file: IO[bytes]) -> bool:
+def starts_as_dicom(file: IO[bytes] | BufferedIOBase) -> bool:
     return file.read(DICOM_MAGIC_AT + len(DICOM_MAGIC))[DICOM_MAGIC_AT:] == DICOM_MAGIC

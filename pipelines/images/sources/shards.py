@@ -11,7 +11,7 @@ from ....common.errors import UserError
 from ....common.workers import Workers
 from .archives import REMOTE_THREADS, Archives
 from .base import Source, Split, combined_checksum, version_checksum
-from .cutting import cut
+from .cutting import cut, cut_records
 from .joined import Joined
 from .label_tables import apply_table_contents
 from .labels import rename_classes, stated_classes
@@ -72,7 +72,7 @@ def _open_alike(path: Path, shards: list[ByteFile], reading: Reading) -> Source:
     labelled_by_folders = not source.classes
     source.labels, source.classes = rename_classes(source.labels, stated_classes(source.classes))
     if not isinstance(source, Archives):
-        return source
+        return cut_records(source, reading)
     images = arranged(source, relabel=labelled_by_folders)
     unused = apply_table_contents(images, source.label_tables, source.holds, reading.label_column)
     leave_out_unread(images, unused)

@@ -54,7 +54,9 @@ class Tiles(Container):
         self._region: Callable[[slice, slice], Stored]
         if page is not None and page.imagelength * page.imagewidth > LARGEST_LOADED and _holds_all_bands(page):
             self._size = page.imagelength, page.imagewidth
-            self._region = TiffRegions(file, page, self._side).read
+            regions = TiffRegions(file, page, self._side)
+            self._region = regions.read
+            self._resources.callback(regions.close)
         elif page is not None and page.imagelength * page.imagewidth > MAX_PIXELS:
             raise BadImage("it is too large to load, and keeps its bands on separate pages")
         else:
@@ -136,6 +138,9 @@ class TiffRegions:
             target[: part.shape[0], : part.shape[1]] = part
         return self._interpreted(values.reshape(*shape, -1))
 
+    def close(self) -> None:
+        self._segment.cache_clear()
+
     def _decode(self, number: int) -> Values | None:
         page = self._page
         try:
@@ -163,13 +168,18 @@ class TiffRegions:
         import tifffile
 
         page = self._page
-        is_colour = page.photometric == tifffile.PHOTOMETRIC.YCBCR and page.compression != tifffile.COMPRESSION.NONE
+        # The JPEG decoder gives RGB.
+        is_converted = page.photometric == tifffile.PHOTOMETRIC.YCBCR and page.compression == tifffile.COMPRESSION.JPEG
+        photometric = tifffile.PHOTOMETRIC.RGB if is_converted else page.photometric
         tags = [page.tags.get(code) for code in (GDAL_NODATA, ORIENTATION)]
+        is_upright = page.tags.valueof(ORIENTATION, 1) == 1
+        if photometric == tifffile.PHOTOMETRIC.RGB and values.shape[2] == 3 and values.itemsize == 1 and is_upright:
+            return Stored(values)
         small = io.BytesIO()
         tifffile.imwrite(
             small,
             values if values.shape[2] > 1 else values[..., 0],
-            photometric="rgb" if is_colour else page.photometric,  # the JPEG decoder has converted it
+            photometric=photometric,
             planarconfig="contig" if values.shape[2] > 1 else None,
             extrasamples=page.extrasamples or None,
             colormap=page.colormap,

@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from contextlib import suppress
 from pathlib import PurePosixPath
-from typing import IO, BinaryIO
+from typing import BinaryIO
 
 from ....common.byte_files import HEADER_BUFFER, ByteFile
 from ....common.errors import UserError
@@ -65,7 +65,7 @@ class Zip:
             return self._stored_bytes(member)
         return io.BytesIO(self.read(member))
 
-    def _unpacking(self, member: Member) -> IO[bytes]:
+    def _unpacking(self, member: Member) -> zipfile.ZipExtFile:
         return zipfile.ZipExtFile(self._stored_bytes(member), "r", self._entries[member.offset])
 
     def _stored_bytes(self, member: Member) -> BinaryIO:
