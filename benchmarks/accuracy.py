@@ -30,8 +30,11 @@ from viewmill.models.encoders.images import ImageEncoder, load_image_encoder
 from viewmill.pipelines.images.sources import open_source
 
 NOVEL = "novel-categories"
+NOT_FROM_SCRATCH = (NOVEL, "adapt", "distil")
 METHODS = [
-    name.removesuffix("-tiny") for name in recipe_names() if name.endswith("-tiny") and not name.startswith(NOVEL)
+    name.removesuffix("-tiny")
+    for name in recipe_names()
+    if name.endswith("-tiny") and not name.startswith(NOT_FROM_SCRATCH)
 ]
 PROBED_BY_BLOCK = ("deepcluster", "sela", "rotation", "colourisation", "inpainting")
 BLOCKS = (2, 3, 4)

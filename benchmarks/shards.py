@@ -18,12 +18,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from pipeline import CHAIN
 from torch.utils.data import DataLoader
 
 import harness
 import peers
 from harness import CORES, OURS, Tick
+from pipeline import CHAIN
 from viewmill.models.encoders.images import IMAGENET
 from viewmill.pipelines.images.feed import ImageFeed
 from viewmill.pipelines.images.loaders import Loading

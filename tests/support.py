@@ -96,7 +96,7 @@ def stepper_and_batch(name, device=CPU, network="small", images=16, **settings):
     backbone = encoder.backbone
     resolutions = by_resolution(config.views.values())
     dtype = torch.float64 if config.precision == "fp64" else torch.float32
-    stacks = tuple(torch.randn(each.count * images, 3, each.size, each.size).to(device, dtype) for each in resolutions)
+    stacks = tuple(torch.randn(each.count * images, 3, *each.shape).to(device, dtype) for each in resolutions)
     batch = Batch(torch.arange(images, device=device), stacks)
     setup = Setup(
         128,

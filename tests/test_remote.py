@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from s3_stand_in import s3_stand_in
 from test_sources import labelled, write_tar
 
+from s3_stand_in import s3_stand_in
 from support import assert_identical, final_state, interrupted_after, train
 from viewmill.common import urls
 from viewmill.common.byte_files import open_bytes

@@ -89,7 +89,7 @@ def test_every_recipe_has_a_plan_for_a_card_of_8_gb(monkeypatch, recipe):
         setup = Setup(samples, config.batch_size, 100, views, None, torch.arange(samples) % 10, encoder)
         with torch.device("cpu" if config.front else "meta"):
             method = method_class(config.method, encoder.backbone, setup)
-        shapes = [(each.count * config.batch_size, 3, each.size, each.size) for each in resolutions]
+        shapes = [(each.count * config.batch_size, 3, *each.shape) for each in resolutions]
         step = measure_step(method, shapes, CPU, torch.float32)
         weights = sum(each.nbytes for each in method.state_dict().values())
         # Two batches of views in half precision, three of crops, and the blur's buffers.
