@@ -2,6 +2,7 @@
 
 import io
 import struct
+import weakref
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from importlib import import_module
@@ -11,7 +12,9 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from ...common.errors import UserError
 from .exif import jpeg_orientation
+from .heif import is_heif, open_heif
 from .pixels import BadImage, PixelFormat, Pixels
 from .stored import Alpha, Stored, Values
 
@@ -204,7 +207,9 @@ class Bands(Picture):
     def __init__(self, data: bytes) -> None:
         import tifffile
 
-        tiff = tifffile.TiffFile(io.BytesIO(data))
+        buffer = io.BytesIO(data)
+        weakref.finalize(self, buffer.close)  # a TiffFile is a reference cycle, which would keep the bytes alive
+        tiff = tifffile.TiffFile(buffer)
         page: Any = tiff.pages.first
         series = tiff.series[0]
         # Array software stores bands as pages and records the shape. Other files' pages are frames.
@@ -249,6 +254,8 @@ def _require_numbers(dtype: np.dtype[Any]) -> None:
 
 
 def _pillow_open(data: bytes) -> Image.Image:
+    if is_heif(data):
+        return open_heif(data)
     return Image.open(io.BytesIO(data), formats=PILLOW_FORMATS)
 
 
@@ -272,6 +279,8 @@ def open_picture(data: bytes) -> Picture:
     """Read the header, or raise BadImage."""
     try:
         return _open_by_content(data)
+    except UserError:  # a missing library is not the file's fault
+        raise
     except UnidentifiedImageError as error:
         raise BadImage("it is not an image of a known format" if data else "the file is empty") from error
     except Image.DecompressionBombError as error:
