@@ -66,8 +66,9 @@ class Compared(NamedTuple):
             name: f"{entry.weights}: {entry.parameters / 1e6:.1f} million parameters, at {entry.size} px"
             for name, entry in self.entries.items()
         }
-        summary["bank"] = str(self.dataset.train.path)
-        summary["scored on"] = str(self.dataset.val.path) if self.dataset.val else "a fifth of the bank, held out"
+        dataset = self.dataset
+        summary["bank"] = f"{dataset.train.path} ({dataset.train_name})"
+        summary["scored on"] = f"{dataset.val.path} ({dataset.val_name})" if dataset.val else "a held-out fifth of it"
         series = {name: run_series(run) for name, run in _runs(list(self.entries)).items()}
         return report.render(
             name="Comparison",

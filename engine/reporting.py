@@ -117,7 +117,7 @@ def _other_scores(run: Path, record: RunRecord, rows: Sequence[Standing]) -> dic
             tables[title] = {name.replace("_", " "): text for name, text in texts.items() if name not in repeated}
         elif title == "eval knn":
             tables[title] = {"scores": "the same as above"}
-        if is_knn:
+        if title == "After training":
             shown.update(scores.values())
     return tables
 

@@ -28,7 +28,7 @@ SHOWN_SIDE = 112
 NOT_CURVES = ("step", "epoch", "skipped", "knn_k", "knn_shared_images", "knn_bad_files")
 # These come first. The other curves are folded away.
 MAIN_CURVES = {
-    "knn_top1": "kNN accuracy on held-out images (%)",
+    "knn_top1": "held-out kNN accuracy (%)",
     "loss": "loss",
     "online_probe": "linear probe on training views (%)",
     "spread": "spread (0 means collapse)",

@@ -58,7 +58,7 @@ def test_a_report_shows_the_recorded_verdict_and_each_score_once(trained):
     path.write_text(json.dumps(record))
     text = text_of(report_page(trained / "run"))
     assert "run Verdict: The trained weights are better than the source weights (first)." in text
-    assert "+40.0 +21.5 to +53.5" in text and "knn top1" not in text
+    assert "-40.0 -53.5 to -21.5 worse" in text and "knn top1" not in text
 
 
 def test_the_curve_of_a_score_starts_before_training(trained):
