@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-import resource
+import re
 import subprocess
 import sys
 import tempfile
@@ -138,12 +138,12 @@ def huge_tiff(side: int, scratch: Path) -> dict[str, Any]:
     tifffile.imwrite(slide, tiles, shape=(side, side, 3), dtype=np.uint8, tile=(TIFF_TILE,) * 2, compression="jpeg")
 
     out = scratch / "slide.pack"
-    command = "from viewmill.engine.cli import main; main()"
+    command = "from viewmill.engine.cli import main; main(); print(open('/proc/self/status').read())"
     words = ["pack", str(slide), str(out), "--tile", "512", "--jpeg"]
     started = time.perf_counter()
-    subprocess.run([sys.executable, "-c", command, *words], stdout=sys.stderr, check=True)
+    status = subprocess.check_output([sys.executable, "-c", command, *words], text=True)
     seconds = time.perf_counter() - started
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
+    peak = int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) * 1024 / 1e6
     return {"side": side, "tiles": len(open_source(out)), "seconds": seconds, "peak_mb": peak}
 
 
@@ -153,7 +153,7 @@ def main() -> None:
     results = {}
     more = {}
     with tempfile.TemporaryDirectory() as scratch:
-        if "tiles" in cases:  # first, while this process is small and has had no other child
+        if "tiles" in cases:
             more["huge_tiff"] = huge_tiff(10_000 if options.quick else 30_000, Path(scratch))
         if "large" in cases:
             more["large_pack"] = large_pack(
