@@ -27,6 +27,7 @@ COMMANDS = (
     "augment",
     "recommend",
     "report",
+    "compare",
     "doctor",
     "bench",
     "demo",

@@ -18,6 +18,7 @@ REMEMBERED_TIMINGS = 5
 MARGIN = 0.95  # a plan fills this share of the time left, so that it survives small delays
 GROWS_UNTIL = 0.8  # of the time
 SAVING_SECONDS = 3
+SPARE_SHARE = 0.01  # of the time, in case the last scoring is slower than the first
 
 
 class Reading(NamedTuple):
@@ -116,4 +117,5 @@ class Deadline(Hook):
             step_seconds += self._scoring_seconds / run.best_every
         else:
             scorings += max(run.config.monitor.evaluations - 1, 0) * max(left, 0) / self._seconds
-        return (left - scorings * self._scoring_seconds - SAVING_SECONDS) / step_seconds
+        reserved = scorings * self._scoring_seconds + SAVING_SECONDS + SPARE_SHARE * self._seconds
+        return (left - reserved) / step_seconds
