@@ -251,7 +251,7 @@ class Loader:
                 yield _selected(self._labelled(batch), torch.from_numpy(is_readable))
 
     def _labelled(self, batch: Batch) -> ImageBatch:
-        geometry = cast(list[Tensor], [batch.boxes, batch.flips, batch.vertical_flips, batch.turns])
+        geometry = cast("list[Tensor]", [batch.boxes, batch.flips, batch.vertical_flips, batch.turns])
         return ImageBatch(batch.views, self._labels.index_select(0, batch.ids), batch.ids, *geometry)
 
 

@@ -1,7 +1,7 @@
 """What `api.Loader` and `api.Augment` share: their settings, and keeping apart from the state of the user's loop."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -48,15 +48,14 @@ def draws_from_torch(pipeline: ImagePipeline) -> bool:
     return any(view.kornia for view in pipeline.views.values())
 
 
-@contextmanager
-def making_views(device: torch.device, restore_generators: bool) -> Iterator[None]:
-    """On the views' own GPU, and outside any autocast of the caller's, which would change them."""
-    with ExitStack() as stack:
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-        if torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        if restore_generators:
-            gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-            stack.enter_context(torch.random.fork_rng(gpus))
-        yield
+def making_views(device: torch.device, restore_generators: bool) -> ExitStack:
+    """A context on the views' own GPU, and outside any autocast of the caller's, which would change them."""
+    stack = ExitStack()
+    if device.type == "cuda":
+        stack.enter_context(torch.cuda.device(device))
+    if torch.is_autocast_enabled(device.type):
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+    if restore_generators:
+        gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        stack.enter_context(torch.random.fork_rng(gpus))
+    return stack

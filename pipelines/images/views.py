@@ -152,10 +152,6 @@ class Resolution:
         return Resolution(views[0].shape, self.first, views)
 
     @property
-    def size(self) -> int:
-        return self.shape[0]
-
-    @property
     def count(self) -> int:
         return sum(view.count for view in self.views)
 
