@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Iterator
-from itertools import chain, count, repeat
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +30,12 @@ def trainer_batches(data: Path, recipe: str, batch_size: int, settings: dict[str
     config, _ = load_config(recipe, settings)
     source = open_dataset(data).train
     feed = open_feed(config, source, preprocessing_for(config, source), harness.device(), torch.float32, None)
-    return feed.batches(Order(len(source), batch_size, config.seed), count())
+    return (batch.views for batch in feed.batches(Order(len(source), batch_size, config.seed), count()))
 
 
 def loader_batches(data: Path, recipe: str, batch_size: int, settings: dict[str, Any]) -> Iterator[object]:
-    return chain.from_iterable(repeat(api.Loader(data, recipe, batch_size=batch_size, **settings)))
+    loader = api.Loader(data, recipe, batch_size=batch_size, **settings)
+    return (batch.views for _ in count() for batch in loader)
 
 
 def finished_at() -> float:
