@@ -5,7 +5,7 @@ import os
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -35,6 +35,7 @@ class Segment:
         self._size = size
 
     def close(self) -> None:
+        fcntl.flock(self._file, fcntl.LOCK_UN)
         os.close(self._file)
 
     def read(self, start: int, stop: int, fetch: Fetch) -> bytes:
@@ -147,8 +148,7 @@ class DownloadCache:
     def _create(self, path: Path, size: int) -> bool:
         """Make the file at its full size, if the budget allows. A ledger holds the bytes that are taken."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        with (self._folder / "ledger").open("a+") as ledger:
-            fcntl.flock(ledger, fcntl.LOCK_EX)
+        with (self._folder / "ledger").open("a+") as ledger, _locked(ledger.fileno()):
             if path.exists():
                 return True
             ledger.seek(0)
@@ -184,6 +184,15 @@ class DownloadCache:
         others = [path for path in files if path.name.partition(".")[0] not in self._in_use]
         self._evictable = sorted(others, key=lambda path: -files[path].st_mtime)
         return sum(_on_disk(status.st_size) for status in files.values())
+
+
+@contextmanager
+def _locked(descriptor: int) -> Iterator[None]:
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a child was forked meanwhile
 
 
 def _on_disk(size: int) -> int:

@@ -83,6 +83,8 @@ class Url(PosixPath):
         while True:
             try:
                 return request(store, path)
+            except FileNotFoundError as error:
+                raise UserError(f"{self} does not exist.") from error
             except Exception as error:  # each store has its own types
                 if _is_final(error) or not waits:
                     raise UserError(f"Cannot read {self}: {type(error).__name__}: {error}") from error
@@ -98,7 +100,7 @@ def _kind(store: "AbstractFileSystem", path: str) -> str | None:
 
 
 def _is_final(error: Exception) -> bool:
-    return isinstance(error, FileNotFoundError | PermissionError) or "Credential" in type(error).__name__
+    return isinstance(error, PermissionError) or "Credential" in type(error).__name__
 
 
 def as_path(where: str | Path) -> Path:

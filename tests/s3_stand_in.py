@@ -77,7 +77,7 @@ def s3_stand_in():
     server.start()
     try:
         endpoint = f"http://127.0.0.1:{port.get(timeout=120)}"
-        os.environ["AWS_ENDPOINT_URL"] = endpoint
+        os.environ.update(AWS_ENDPOINT_URL=endpoint, FSSPEC_S3_ENDPOINT_URL=endpoint)  # for child processes too
         import fsspec
 
         fsspec.config.conf["s3"] = {"endpoint_url": endpoint}

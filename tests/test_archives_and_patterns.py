@@ -42,8 +42,18 @@ def test_a_damaged_zip_never_gives_other_bytes(tmp_path):
             source = open_source(tmp_path / "set.zip")
             assert all(source.read(image) in files.values() for image in range(len(source))), at
         except (UserError, BadImage) as fault:
-            faults.add(type(fault))
-    assert faults == {UserError, BadImage}
+            faults.add(isinstance(fault, BadImage))
+    assert faults == {False, True}  # both the whole file and single images were refused
+
+
+def test_a_stray_zip_is_left_out(tmp_path):
+    make(tmp_path, "loose/a.jpg")
+    (tmp_path / "shards").mkdir()
+    write_tar(tmp_path / "shards/0.tar", {"a.jpg": b""})
+    for folder in "loose", "shards":
+        (tmp_path / folder / "stray.zip").write_bytes(b"cut short")
+        source = open_source(tmp_path / folder)
+        assert (source.names(), list(source.left_out.values())) == (["a.jpg"], [["stray.zip"]])
 
 
 def test_a_tar_is_listed_once_until_it_changes(tmp_path, monkeypatch):

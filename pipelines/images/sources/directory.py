@@ -21,9 +21,11 @@ from .reading import Reading, may_be_dicom, starts_as_dicom
 from .shards import is_shard_name, open_shards
 from .skipped import leave_out_hidden, leave_out_unread
 from .trees import Tree, in_folder_order
+from .zips import ZIP_SUFFIXES, UnreadableZip
 
 MOST_PREVIEWS_PER_SHARD = 100  # with more loose images than this, the shards are not even opened
 BESIDE_SHARDS = "loose images beside the shards"
+ZIPS_BESIDE_SHARDS = "zip files beside the shards (give one by name to read it)"
 BESIDE_IMAGES = "archives beside the images (give one by name to read it)"
 
 
@@ -35,7 +37,9 @@ def open_folder(tree: Tree, reading: Reading) -> Source:
         images = sorted([*images, *further], key=in_folder_order)
         others = [name for name in others if name not in further]
 
-    source = _shards_if_larger(tree.root, shards, len(images), reading)
+    zips = [name for name in shards if name.lower().endswith(ZIP_SUFFIXES)]
+    spare_zips = zips if len(zips) < len(shards) else []
+    source = _shards_if_larger(tree.root, [name for name in shards if name not in spare_zips], len(images), reading)
     if source is None:
         files = tree.files(images)
         if isinstance(files, RemoteFiles):
@@ -47,6 +51,7 @@ def open_folder(tree: Tree, reading: Reading) -> Source:
         source = cut(source, reading)
     else:
         source.leave_out(BESIDE_SHARDS, images)
+        source.leave_out(ZIPS_BESIDE_SHARDS, spare_zips)
     leave_out_unread(source, tables + others)
     leave_out_hidden(source, tree.hidden)
     source.leave_out(OWN_FILES, sorted(own))
@@ -96,7 +101,7 @@ def _shards_if_larger(folder: Path, shards: list[str], loose_images: int, readin
         return None
     try:
         source = open_shards(folder, [folder / name for name in shards], reading)
-    except NoImageColumn:
+    except (NoImageColumn, UnreadableZip):
         if loose_images:
             return None
         raise

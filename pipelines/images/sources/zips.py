@@ -24,6 +24,10 @@ ENCRYPTED = 1  # a bit of the flags
 LARGEST_SIDECAR = 2**20  # a larger JSON file describes the whole set
 
 
+class UnreadableZip(UserError):
+    """Beside loose images, it is only left out."""
+
+
 class Zip:
     """ZipFile only lists it. Its own reads take a lock, which would put all threads' downloads in a queue."""
 
@@ -35,9 +39,9 @@ class Zip:
             with zipfile.ZipFile(file.stream(HEADER_BUFFER)) as archive:
                 self._entries = [entry for entry in archive.infolist() if not entry.filename.endswith("/")]
         except (*ZIP_ERRORS, NotImplementedError) as error:
-            raise UserError(f"{file.path} is damaged or unreadable: {error}. Copy or download it again.") from error
+            raise UnreadableZip(f"{file.path} is damaged or unreadable: {error}. Copy or download it again.") from error
         if any(entry.flag_bits & ENCRYPTED or entry.compress_type not in METHODS for entry in self._entries):
-            raise UserError(f"{file.path} is encrypted, or compressed in a way that Python cannot read. Unpack it.")
+            raise UnreadableZip(f"{file.path} is encrypted, or compressed in a way that Python cannot read. Unpack it.")
 
     def members(self) -> list[Member]:
         members = []
