@@ -1,7 +1,6 @@
 """Weights for other libraries, each with its preprocessing. An export is loaded back and compared before it is kept."""
 
 import json
-import math
 import re
 import shutil
 import tempfile
@@ -84,7 +83,7 @@ def _export_images(encoder: ImageEncoder, target: str, out: Path, folder: Path) 
     weights = folder / (out.name if is_file else f"model{SUFFIXES[target][0]}")
     weights.with_name(f"{weights.stem}.preprocessing.json").write_text(json.dumps(card, indent=1))
 
-    example = torch.randn(2, card["channels"], card["size"], card["size"], generator=torch.Generator().manual_seed(0))
+    example = torch.randn(2, card["channels"], *encoder.preprocessing.shape, generator=torch.Generator().manual_seed(0))
     reloaded = WRITERS[target](encoder, weights, example)
     expected = encoder.backbone(example)
     if reloaded and (reloaded(example) - expected).abs().max() > 1e-3 * expected.abs().max():
@@ -136,10 +135,10 @@ def _timm(encoder: ImageEncoder, weights: Path, example: Tensor) -> Reloaded:
         "num_classes": 0,
         "model_args": {"in_chans": card["channels"], **network["options"]},
         "pretrained_cfg": {
-            "input_size": [card["channels"], card["size"], card["size"]],
+            "input_size": [card["channels"], *encoder.preprocessing.shape],
             "interpolation": "bilinear",
             "crop_pct": card["crop_share"],
-            "crop_mode": "center",
+            "crop_mode": "squash" if encoder.preprocessing.whole_picture else "center",
             "mean": card["mean"],
             "std": card["std"],
             "num_classes": 0,
@@ -155,10 +154,16 @@ def _transformers(encoder: ImageEncoder, weights: Path, example: Tensor) -> None
         raise UserError(f"{encoder.architecture.name} is not a plain transformers model.")
     encoder.backbone.net.save_pretrained(weights.parent)
     card = preprocessing_card(encoder)
+    height, width = encoder.preprocessing.shape
+    resized = {"shortest_edge": card["resize"]}
+    if encoder.preprocessing.whole_picture:
+        resized = {"height": height, "width": width}
+    elif height != width:
+        raise UserError("transformers' processors cannot resize for an oblong centre crop. Export it to onnx.")
     processor = {
         "image_processor_type": "BitImageProcessor",
-        "size": {"shortest_edge": math.floor(card["size"] / card["crop_share"])},
-        "crop_size": {"height": card["size"], "width": card["size"]},
+        "size": resized,
+        "crop_size": {"height": height, "width": width},
         "do_center_crop": True,
         "resample": 2,
         "image_mean": card["mean"],

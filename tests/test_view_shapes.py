@@ -9,7 +9,7 @@ import torch
 import torchvision.transforms.v2.functional as tv
 from PIL import Image
 
-from support import CPU, LOADERS, first_crops, open_feed, unscaled
+from support import CPU, LOADERS, first_crops, open_feed, run_command, unscaled
 from viewmill import api
 from viewmill.common.workers import Workers
 from viewmill.pipelines.images.boxes import batch_boxes
@@ -92,3 +92,21 @@ def test_the_shape_and_the_whole_picture_travel_with_the_weights(folder, tmp_pat
     with torch.no_grad():
         expected = backbone(tv.normalize(pictures / 255, card["mean"], card["std"]))
     assert torch.cosine_similarity(torch.from_numpy(embedded.embeddings), expected).min() > 0.9999
+
+
+@pytest.mark.parametrize("whole_picture", [False, True])
+def test_timm_prepares_pictures_for_an_oblong_export_as_we_do(folder, tmp_path, capsys, whole_picture):
+    import timm
+
+    settings = {"steps": 1, "batch_size": 8, "monitor.evaluations": 0, "views.both.size": [32, 48]}
+    run = api.train(
+        "simclr-tiny", folder, tmp_path / "run", backbone="test_vit", whole_picture=whole_picture, **settings
+    )
+    run_command(capsys, "export", run, "--to", "timm", "--out", tmp_path / "timm")
+    model = timm.create_model(f"local-dir:{tmp_path / 'timm'}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    ours = api.embed(run, folder / "class0")
+    with torch.no_grad():
+        theirs = model(torch.stack([transform(Image.open(folder / "class0" / name)) for name in ours.names]))
+    assert torch.cosine_similarity(torch.from_numpy(ours.embeddings), theirs).min() > 0.999
+    np.testing.assert_allclose(api.embed(tmp_path / "timm", folder / "class0").embeddings, ours.embeddings, atol=1e-4)

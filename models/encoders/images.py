@@ -149,9 +149,12 @@ def _from_timm(config: dict[str, Any], weights: Path, wanted: Preprocessing | No
     card = config["pretrained_cfg"]
     if card["input_size"][0] != 3:  # timm would replace the first layer with a random one, in silence
         raise ValueError("timm can only start from RGB weights. Give the run itself.")
-    size = card["input_size"][-1]
+    _, height, width = card["input_size"]
+    size = min(height, width)
     statistics = Statistics(tuple(card["mean"]), tuple(card["std"]))
-    preprocessing = Preprocessing(RGB, statistics, size, min(card.get("crop_pct", 0.875), 1))
+    share = min(card.get("crop_pct", 0.875), 1)
+    whole_picture = card.get("crop_mode") == "squash" and share == 1
+    preprocessing = Preprocessing(RGB, statistics, size, share, aspect=width / height, whole_picture=whole_picture)
     if wanted and wanted.format not in (RGB, PixelFormat(1, 8)):
         preprocessing = wanted
     read_tensors(weights, prefix=None)  # refuses a damaged file by name
