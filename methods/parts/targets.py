@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...common.collectives import gather, ranks
 from ...common.devices import to_device
-from ...common.memory import GIB, in_gib
+from ...common.memory import GIB
 from ...models.backbone import Features
 from ...models.encoders.images import ImageEncoder, load_image_encoder
 from ...models.tokens import VisionTransformer
@@ -63,7 +63,7 @@ def _unit_scale(vectors: Tensor) -> Tensor:
     return F.normalize(vectors, dim=1) * math.sqrt(vectors.shape[1])
 
 
-def as_maps(features: Features) -> Tensor:
+def _as_maps(features: Features) -> Tensor:
     return features.tokens.transpose(1, 2).unflatten(2, features.grid)
 
 
@@ -88,11 +88,12 @@ class LiveTargets(nn.Module):
         self.grid = blank.maps.shape[2:]
 
     def forward(self, views: Tensor, ids: Tensor | None = None) -> Targets:
+        """`ids` are not needed here, but let a cache stand in for the teacher."""
         views = views * self.scale + self.shift
         if views.shape[2:] != self.shape:
             views = _resized(views, self.shape)
         features = self.teacher(views)
-        maps = _unit_scale(as_maps(features))
+        maps = _unit_scale(_as_maps(features))
         return Targets(_unit_scale(features.pooled), maps, torch.ones_like(maps[:, :1]))
 
     def prepare(self, batch: Batch | None = None) -> None:
@@ -165,8 +166,11 @@ class CachedTargets(nn.Module):
 
     def describe(self) -> str:
         rows, columns = self._grid
-        size = in_gib(self.pooled.nbytes + self.maps.nbytes)
-        return f"It sees each image once, at {self.live.size} px. Its features and {rows} × {columns} maps take {size}."
+        megabytes = math.ceil((self.pooled.nbytes + self.maps.nbytes) / 1e6)
+        return (
+            f"It sees each image once, at {self.live.size} px. "
+            f"Its cached features and {rows} × {columns} maps take {megabytes:,} MB."
+        )
 
 
 def _write(cache: Tensor, ids: Tensor, rows: Tensor) -> None:
@@ -194,7 +198,10 @@ def view_placements(batch: Batch) -> Tensor:
 def within_budget(
     live: LiveTargets, setup: Setup, budget_in_gib: float, dense: bool = True
 ) -> LiveTargets | CachedTargets:
-    """A cache with the finest maps that fit. If not even one vector for each map fits, the live teacher."""
+    """A cache with the finest maps that fit. If not even one vector for each map fits, the live teacher.
+
+    Without a `dense` loss, the maps are not used, and one vector for each will do.
+    """
     values_per_image = int(budget_in_gib * GIB) // (setup.samples * CACHE_TYPE.itemsize)
     cells = (values_per_image - live.width) // live.channels
     if cells < 1:
