@@ -24,7 +24,7 @@ check: $(VENV)/.extra-dev
 	"$(abspath $(BIN))/lint-imports" viewmill/pyproject.toml --no-cache
 
 bench: $(VENV)/.extra-dev
-	for name in pipeline training losses packing features text_graph_speed; do $(BIN)/python benchmarks/$$name.py $(ARGS) || exit; done
+	for name in pipeline own_loop shards gil training losses packing features duplicates text_graph_speed; do $(BIN)/python benchmarks/$$name.py $(ARGS) || exit; done
 
 dali: $(VENV)/.extra-dali $(VENV)/.extra-nvimagecodec
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from held_support import HELD_METHODS, train_held
-from support import METHODS, train
+from support import METHODS, TINY_VIT, train
 from viewmill.common.collectives import gather, own_rows, rank
 from viewmill.engine.step import Stepper
 from viewmill.methods import ops
@@ -21,6 +21,7 @@ CASES = {name: (name, {}) for name in METHODS} | {
     "timm's fused norms": ("simclr", {"backbone": "test_efficientnet"}),
     "cached": ("simclr", {"chunks": 2}),  # a chunk for each view, whose norms then span the ranks
     "cached and compiled": ("simclr", {"chunks": 2, "compile": True}),
+    "adapters": ("adapt with a teacher", {"weights": TINY_VIT}),
     "heads first": ("simclr", {"weights": "simclr"}),
 }
 
