@@ -32,12 +32,14 @@ class Case:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
+SMALL_CROPS = {"views.both.area": [0.35, 1], "method.relation_weight": 2}
 CASES = {
     "flowers": Case("flowers", "distil", 96, 10),
     "aerial": Case("aerial", "adapt", 64, 20),
     "characters": Case("characters", "adapt", 64, 20),
     "aerial-dinov2": Case("aerial", "adapt", 112, 1, DINOV2, {"batch_size": 32}),
-    "flowers-live-teacher": Case("flowers", "distil", 96, 10, settings={"method.cache_gib": 0}),
+    "flowers-small-crops": Case("flowers", "distil", 96, 10, settings=SMALL_CROPS),
+    "flowers-live-teacher": Case("flowers", "distil", 96, 10, settings=SMALL_CROPS | {"method.cache_gib": 0}),
 }
 
 

@@ -38,8 +38,8 @@ def run_line(line, held):
 
 def test_the_commands_and_programs_run(held, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(held, tmp_path / "work"))
-    for part in ("train", "test"):
-        write_classes(tmp_path / "work/photos" / part, 4, 36 if part == "train" else 30)
+    write_classes(tmp_path / "work/photos/train", 6, 44)
+    write_classes(tmp_path / "work/photos/test", 6, 20, seed=1)
     write_classes(tmp_path / "work/mixed", 3, 8).joinpath("class2").rename("mixed/unlabelled")
     for page in PAGES:
         for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():

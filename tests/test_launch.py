@@ -61,6 +61,7 @@ def test_sharding_and_gradient_accumulation_are_refused(folder, tmp_path, monkey
 def launched_with(monkeypatch, *flags):
     """Make this process's parent one with these flags, which exports what Accelerate does by default."""
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    monkeypatch.setattr(launch, "end_with_parent", lambda parent: None)  # or pytest would end with the made-up parent
     command = [sys.executable, "-uc", "import sys; print(); sys.stdin.read()", *flags, "train.py"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as launcher:
         launcher.stdout.readline()

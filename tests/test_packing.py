@@ -59,8 +59,8 @@ def test_deep_pictures_are_never_made_jpegs(tmp_path, capsys):
     assert "16-bit 13-band" in refusal("pack", tmp_path, tmp_path / "data.beton")
 
 
-def test_shards_are_packed_and_not_trained_on(folder, tmp_path, capsys):
-    archive = shutil.make_archive(tmp_path / "set", "tar", folder)
+def test_compressed_shards_are_packed_and_not_trained_on(folder, tmp_path, capsys):
+    archive = shutil.make_archive(tmp_path / "set", "gztar", folder)
     assert "viewmill pack" in refusal(
         "train", "--recipe", "simclr-tiny", "--data", archive, "--out", tmp_path / "run", "--batch-size", 8
     )
