@@ -30,6 +30,19 @@ EPOCH_ENTRIES = 4000 * CORES  # at least, so that the workers of a DataLoader se
 SHORTEST_TURN = 0.15  # seconds; a short call is repeated, or its time would be that of waking the cores
 Tick = Callable[[int], None]  # a racer calls it with the number of items it has just finished
 Figures = dict[str, dict[str, float]]  # contender → its figures
+# Each library reads its variable as it loads. libjpeg-turbo has no code beyond AVX2.
+AVX2_ONLY = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "TORCHINDUCTOR_CPP_MARCH": "x86-64-v3",
+    "NUMBA_CPU_NAME": "znver2",
+    "NUMBA_CPU_FEATURES": "-sse4a",  # the one extension of that processor that LLVM emits and Intel's lack
+    "OPENCV_CPU_DISABLE": "AVX512-SKX,AVX512-CLX,AVX_VNNI",
+    "OPENCV_IPP": "avx2",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+    "OPENBLAS_CORETYPE": "Haswell",
+}
 
 
 def device() -> torch.device:
@@ -43,10 +56,23 @@ def installed(module: str) -> bool:
         return False
 
 
+def avx2_only() -> bool:
+    return AVX2_ONLY.items() <= os.environ.items()
+
+
+class _RestartWithAvx2(argparse.Action):
+    """The libraries are loaded before the arguments are read, so the program must start again."""
+
+    def __call__(self, *_: Any, **__: Any) -> None:
+        if not avx2_only():
+            os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, **AVX2_ONLY})
+
+
 def parser(description: str | None, cases: Iterable[str], data: str | None = None) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--quick", action="store_true", help="a smaller job, in under a minute")
     result.add_argument("--json", action="store_true", help="print one JSON object")
+    result.add_argument("--avx2", action=_RestartWithAvx2, nargs=0, help="hold every library to AVX2, without bfloat16")
     result.add_argument("--cases", nargs="+", choices=list(cases))
     if data:
         result.add_argument("--data", type=Path, help=f"default: {data}, from the folder in VIEWMILL_DATA")
@@ -226,7 +252,8 @@ def race(
 def hardware() -> dict[str, Any]:
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["unknown"]
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    return {"cpu": processor[0], "cores": CORES, "gpu": gpu, "torch": torch.__version__}
+    limit = " (libraries held to AVX2, without bfloat16)" if avx2_only() else ""
+    return {"cpu": processor[0] + limit, "cores": CORES, "gpu": gpu, "torch": torch.__version__}
 
 
 def report(cases: Mapping[str, Figures], as_json: bool, **more: Any) -> None:

@@ -77,7 +77,8 @@ def choose_precision(asked: str) -> str:
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     from llvmlite.binding import get_host_cpu_features
 
-    return "bf16" if get_host_cpu_features().get("avx512bf16") else "fp32"
+    uses_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"  # ATEN_CPU_CAPABILITY can forbid it
+    return "bf16" if uses_avx512 and get_host_cpu_features().get("avx512bf16") else "fp32"
 
 
 def _refuse_unsupported_launch() -> None:
