@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from ..common.schedules import Curve, cosine, linear, warmup_then_decay
 from ..common.settings import Settings, Share
 from ..methods import Method, Setup
-from ..methods.ops import LARS
+from ..methods.ops import LARS, Muon
 
 REFERENCE_BATCH = 256
 LONGEST_WARMUP_SHARE = 0.25  # so that a shortened run still reaches its peak and comes down
@@ -24,8 +24,8 @@ LARS_VARIANTS: dict[str, dict[str, Any]] = {
 
 
 class Optimising(Settings):
-    name: Literal["adamw", "adam", "sgd", "lars"] = "adamw"
-    """The optimiser. adam adds its weight decay to the gradient, and adamw does not."""
+    name: Literal["adamw", "adam", "muon", "sgd", "lars"] = "adamw"
+    """The optimiser. adam adds its weight decay to the gradient. muon is adamw with orthogonal steps for matrices."""
     lars: Literal["simclr", "byol", "swav", "lewel", "clipped"] = "byol"
     """Which paper's variant of LARS to use."""
     lr: NonNegativeFloat = 0.001
@@ -100,6 +100,12 @@ def weight_decay(settings: Optimising, setup: Setup, step: int) -> float:
     return cosine(settings.weight_decay, final, step / setup.steps)
 
 
+def _layer_matrices(method: Method) -> set[torch.Tensor]:
+    """The weights that map one vector to another. Tokens, tables and prototypes are lists of vectors instead."""
+    layers = [layer for layer in method.modules() if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d)]
+    return {layer.weight for layer in layers if getattr(layer, "groups", 1) == 1}
+
+
 def _parameter_groups(method: Method, settings: Optimising, backbone_share: float) -> list[dict[str, Any]]:
     """Each group has its `share` of the rate. Those that `adapt` get weight decay and LARS."""
     parts = {method.backbone: {"share": backbone_share}} | method.optimiser_settings()
@@ -108,24 +114,30 @@ def _parameter_groups(method: Method, settings: Optimising, backbone_share: floa
         for part, own in parts.items()
         for parameter in (part.parameters() if isinstance(part, torch.nn.Module) else [part])
     }
+    matrices = _layer_matrices(method) if settings.name == "muon" else set()
     groups: dict[tuple[Any, ...], dict[str, Any]] = {}
     for parameter in method.parameters():
         if parameter.requires_grad:
             is_weight = settings.decay_vectors or parameter.squeeze().ndim > 1
-            options = {"adapt": is_weight, "share": 1.0} | overrides.get(parameter, {})
+            options = {"adapt": is_weight, "share": 1.0, "orthogonal": parameter in matrices} | overrides.get(
+                parameter, {}
+            )
             options["share"] *= 1.0 if is_weight else settings.vector_share
             groups.setdefault(tuple(options.items()), options | {"params": []})["params"].append(parameter)
     return list(groups.values())
 
 
 def build_optimiser(
-    method: Method, settings: Optimising, backbone_share: float = 1.0, capturable: bool = False
+    method: Method, settings: Optimising, backbone_share: float = 1.0, capturable: bool = False, bfloat16: bool = False
 ) -> torch.optim.Optimizer:
     """All are fused, which lets a flag on the device skip a step."""
     groups = _parameter_groups(method, settings, backbone_share)
+    betas = settings.momentum, settings.second_momentum
+    if settings.name == "muon":
+        dtype = torch.bfloat16 if bfloat16 else None
+        return Muon(groups, settings.lr, betas, settings.epsilon, fused=True, capturable=capturable, dtype=dtype)
     if settings.name in ("adamw", "adam"):
         adam = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
-        betas = settings.momentum, settings.second_momentum
         return adam(groups, settings.lr, betas, settings.epsilon, fused=True, capturable=capturable)
     optimiser: torch.optim.SGD
     if settings.name == "lars":
@@ -158,7 +170,7 @@ class Schedule:
         for group, rate in zip(self._groups, self._rates, strict=True):
             group.update(lr=rate, weight_decay=0.0)
         # A fused kernel takes its decay from the host. AdamW's is a plain shrinking, which can be done beside it.
-        self._shrinks = settings.name == "adamw" and settings.final_weight_decay is not None
+        self._shrinks = settings.name in ("adamw", "muon") and settings.final_weight_decay is not None
         self._decay = self._rates.new_zeros(())
         self.rate = 0.0
 

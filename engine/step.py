@@ -92,7 +92,8 @@ class Stepper:
         self._continuing = config.continuing if method.backbone.pretrained else None
         backbone_share = self._continuing.backbone_share if self._continuing else 1.0
         capturable = self._captured is not None and device.type == "cuda"
-        self.optimiser = build_optimiser(method, config.optimiser, backbone_share, capturable)
+        bfloat16 = accelerator is not None and accelerator.mixed_precision == "bf16"
+        self.optimiser = build_optimiser(method, config.optimiser, backbone_share, capturable, bfloat16)
         self._schedule = Schedule(self.optimiser, config.optimiser, method.setup)
         self._parameters = [parameter for group in self.optimiser.param_groups for parameter in group["params"]]
         self._clipper = TensorScaler()

@@ -111,7 +111,8 @@ def test_a_step_on_the_gpu_never_waits_for_it(method):
 
 
 @pytest.mark.parametrize(
-    ("method", "optimiser"), [*((name, "adamw") for name in METHODS), ("byol", "lars"), ("moco-v2", "sgd")]
+    ("method", "optimiser"),
+    [*((name, "adamw") for name in METHODS), ("byol", "lars"), ("moco-v2", "sgd"), ("vicreg", "muon")],
 )
 def test_a_non_finite_step_reaches_nothing(method, optimiser):
     stepper, batch = stepper_and_batch(method, **{"optimiser.name": optimiser})

@@ -10,6 +10,7 @@ from .information import contingency, normalised_mutual_information
 from .kmeans import kmeans, whiten
 from .lars import LARS
 from .momentum import annealed_momentum, momentum_update
+from .muon import Muon
 from .precision import full_precision, unit
 from .queue import Queue
 from .sinkhorn import balanced_labels, sinkhorn
@@ -17,6 +18,7 @@ from .swapped import swapped_loss
 
 __all__ = [
     "LARS",
+    "Muon",
     "Queue",
     "annealed_momentum",
     "balanced_labels",
