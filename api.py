@@ -1,9 +1,11 @@
 """viewmill's public Python API."""
 
 from .common.errors import UserError
-from .engine.interface import Embedded, embed, load_backbone, train, transform
+from .engine.interface import Embedded, embed, label_free_scores, load_backbone, train, transform
 from .engine.own_augment import Augment
 from .engine.own_loader import ImageBatch, Loader
+from .evaluation.label_free import LabelFreeScores
+from .evaluation.spectra import lidar, rankme
 from .methods import Method, MethodConfig, Output, ops
 from .pipelines.images.views import View
 
@@ -11,6 +13,7 @@ __all__ = [
     "Augment",
     "Embedded",
     "ImageBatch",
+    "LabelFreeScores",
     "Loader",
     "Method",
     "MethodConfig",
@@ -18,8 +21,11 @@ __all__ = [
     "UserError",
     "View",
     "embed",
+    "label_free_scores",
+    "lidar",
     "load_backbone",
     "ops",
+    "rankme",
     "train",
     "transform",
 ]

@@ -27,3 +27,9 @@ def open_for_inference(
     elif given != GivenRange():
         raise UserError(f"--value-range and --no-data are for images, and {where} is an encoder of other data.")
     return encoder
+
+
+def require_images(encoder: Encoder, where: str | Path) -> ImageEncoder:
+    if not isinstance(encoder, ImageEncoder):
+        raise UserError(f"This command is for images, and {where} is an encoder of other data.")
+    return encoder

@@ -6,24 +6,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import PositiveInt
 from torch import nn
 
 from ..common.devices import default_device
 from ..common.errors import UserError
+from ..common.progress import say
 from ..common.settings import Settings
 from ..evaluation.embedding import embed_data
 from ..evaluation.export import preprocessing_card
+from ..evaluation.label_free import LabelFreeScores, embed_sample
 from ..methods import Method
 from ..models.backbone import Backbone
 from ..models.encoders.images import ImageEncoder
 from ..models.encoders.loading import load_encoder
-from ..pipelines.images.sources import open_source
+from ..pipelines.images.sources import open_dataset, open_source
 from ..pipelines.images.transform import Transform
 from .auto import AUTO
 from .config import Paths
 from .configure import load_config
 from .explain import validated
-from .inference import open_for_inference
+from .inference import open_for_inference, require_images
 from .loop import Training
 
 Data = str | Path | Iterable[str | Path]  # one path, or several
@@ -32,6 +35,11 @@ Data = str | Path | Iterable[str | Path]  # one path, or several
 class DataPaths(Settings):
     data: Paths
     """What to embed."""
+
+
+class Sampling(Settings):
+    samples: PositiveInt | None = None
+    """The number of images to score. Null chooses it from the features' width."""
 
 
 class Embedded(NamedTuple):
@@ -99,6 +107,17 @@ def embed(
     encoder = open_for_inference(run, network=network, value_range=value_range, no_data=no_data)
     features, names = embed_data(encoder, paths, default_device())
     return Embedded(features.cpu().numpy(), names)
+
+
+def label_free_scores(
+    run: str | Path, data: Data, network: nn.Module | None = None, samples: int | None = None
+) -> LabelFreeScores:
+    """RankMe and LiDAR of an image encoder, on at most `samples` of the data's training images."""
+    sampling = validated(Sampling, {"samples": samples})
+    dataset = open_dataset(_data_paths(data))
+    say(dataset.account())
+    encoder = require_images(open_for_inference(run, network=network), run)
+    return embed_sample(encoder, dataset.train, default_device(), sampling.samples).scores()
 
 
 def _data_paths(data: Data) -> tuple[Path, ...]:

@@ -31,7 +31,7 @@ class Monitoring(Settings):
     every: PositiveInt | None = None
     """Steps between log lines. Null means a hundredth of the run, from 1 to 50."""
     evaluations: NonNegativeInt = 4
-    """How often the run is scored, where there are labels. The last time is at its end."""
+    """How often the run is scored, the last time at its end. Images are scored even without labels."""
     samples: PositiveInt = 10_000
     """The most samples of each set that a scoring uses. The last one uses ten times as many."""
     probe: bool = True

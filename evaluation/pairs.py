@@ -64,7 +64,10 @@ def separate(bank: Thumbnails, val: Thumbnails, given: int, pixel_format: PixelF
 
 def labelled_ids(source: Source) -> Ids:
     if not source.classes:
-        raise UserError(f"{source.path} has no labels, which scoring needs. Put its images in a folder for each class.")
+        raise UserError(
+            f"{source.path} has no labels, which this needs. Put its images in a folder for each class. "
+            "`viewmill eval label-free` scores without labels."
+        )
     ids = np.flatnonzero(source.labels != UNLABELLED)
     require_classes(source, ids)
     return ids

@@ -21,6 +21,7 @@ from .features import untrained_baseline
 from .finetune import finetune
 from .intervals import Result
 from .knn import knn_scores
+from .label_free import embed_sample
 from .linear import augmented_probe, linear_probe
 from .masks import Masked, find_masked, subfolders, with_readable_masks
 from .pairs import LabelledPair, NoScore, embed_labelled, labelled_ids, read_thumbnails, separate
@@ -64,10 +65,12 @@ def open_protocol(
         train_boxed, val_boxed = _annotated_sides(data, val)
         return _whole_pictures(scorer, encoder, train_boxed, val_boxed, len(train_boxed) + len(val_boxed), device)
 
-    dataset = open_dataset(data, val)
+    dataset = open_dataset(val or data) if kind == "label-free" else open_dataset(data, val)
     say(dataset.account())
     encoder.preprocessing = encoder.preprocessing.for_data(dataset.train)
     baseline = partial(untrained_baseline, encoder, dataset.train, device)
+    if kind == "label-free":
+        return Protocol(lambda scored: scorer(scored, dataset.train, device), baseline)
     if kind == "cluster":
         return Protocol(lambda scored: scorer(scored, dataset.val or dataset.train, device), baseline)
     if {path.resolve() for path in val} == {path.resolve() for path in data} and not dataset.unused:
@@ -91,6 +94,7 @@ def _scorer(kind: str) -> Scorer:
         "linear": _linear,
         "finetune": _finetune,
         "cluster": _cluster,
+        "label-free": _label_free,
         "segment": segment,
     }
     return scorers[kind]
@@ -145,6 +149,10 @@ def _cluster(encoder: ImageEncoder, source: Source, device: torch.device, block:
         )
     scores = cluster_scores(best_clusters(data.features, classes), data.labels)
     return {**scores, "bad_files": len(ids) - len(data.labels)}
+
+
+def _label_free(encoder: ImageEncoder, source: Source, device: torch.device, samples: int | None = None) -> Result:
+    return {**embed_sample(encoder, source, device, samples).scores()._asdict()}
 
 
 def _split_folder(root: Path, splits: Sequence[str]) -> Path:

@@ -10,6 +10,7 @@ import jinja2
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 
 from ..models.encoders.images import ImageEncoder
 from ..pipelines.images.sources import Source
@@ -30,6 +31,8 @@ NOT_CURVES = ("step", "epoch", "skipped", "knn_k", "knn_shared_images", "knn_bad
 MAIN_CURVES = {
     "knn_top1": "held-out kNN accuracy (%)",
     "loss": "loss",
+    "lidar": "LiDAR",
+    "rankme": "RankMe",
     "online_probe": "linear probe on training views (%)",
     "spread": "spread (0 means collapse)",
     "effective_rank": "effective rank",
@@ -91,14 +94,22 @@ def feature_sections(encoder: ImageEncoder, source: Source, device: torch.device
     ids = readable.cpu().numpy()
     if len(ids) <= NEIGHBOURS:
         return {}
-    queries = spread_rows(len(ids), QUERIES)
+    neighbours = neighbours_within(encoder, source, ids, features, QUERIES)
+    points = figures.feature_map(features.cpu().numpy(), source.labels[ids], source.classes)
+    return {"neighbours": neighbours, "map": points, "mapped": len(ids)}
+
+
+def neighbours_within(
+    encoder: ImageEncoder, source: Source, ids: Ids, features: Tensor, count: int
+) -> list[list[Shown]]:
+    """`count` of these images, each followed by the others that are nearest to it."""
+    queries = spread_rows(len(ids), count)
     nearest_rows = nearest(features, features[queries], NEIGHBOURS + 1)[1].cpu().numpy()
     neighbours = []
     for query, rows in zip(queries, nearest_rows, strict=True):
         others = rows[rows != query][:NEIGHBOURS]
-        neighbours.append(shown(encoder, source, ids[[query, *others]], device))
-    points = figures.feature_map(features.cpu().numpy(), source.labels[ids], source.classes)
-    return {"neighbours": neighbours, "map": points, "mapped": len(ids)}
+        neighbours.append(shown(encoder, source, ids[[query, *others]], features.device))
+    return neighbours
 
 
 def render(**sections: object) -> str:

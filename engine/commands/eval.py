@@ -21,6 +21,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "block": {"type": int, "help": "probe this block, counted from 1, instead of the output; 0 is the raw pixels"},
     "k": {"type": positive, "help": "neighbours (200, or fewer to suit the labels), or items in a list (20)"},
     "temperature": {"type": above_zero, "help": "of their votes (0.07; 0.1 for views up to 64 px)"},
+    "samples": {"type": positive, "help": "images to score (1024, or twice the features' width if that is more)"},
     "epochs": {"type": positive},
     "augmented": {"action": "store_true", "help": "train on fresh crops, as papers do, instead of cached features"},
     "percent": {"type": _percentage, "nargs": "+", "help": "of the labels (1 10)"},
@@ -44,6 +45,7 @@ PROTOCOLS = {
     "cluster": ("images", "k-means against the labels: ACC, NMI and ARI", "untrained", "block"),
     "segment": ("images", "a linear probe on pixels: mean IoU", "untrained", "block", "epochs"),
     "detect": ("images", "Faster or Mask R-CNN on VOC or COCO annotations: mAP", "untrained", "epochs", "lr"),
+    "label-free": ("images", "RankMe and LiDAR, which need no labels", "untrained", "samples"),
     "sts": ("text", "Spearman's correlation of cosines with scored pairs of sentences", "pooling", "columns"),
     "probe": ("text", "a linear probe on labelled sentences", "pooling", "columns"),
     "folds": (
@@ -63,7 +65,7 @@ PROTOCOLS = {
     ),
 }
 WHOLE_PICTURES = ("segment", "detect")  # for these, --size is the shorter side
-NOTHING_TO_FIT = ("sts", "folds", "rank")  # these score --val if it is given, and otherwise --data
+NOTHING_TO_FIT = ("label-free", "sts", "folds", "rank")  # these score --val if it is given, and otherwise --data
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,6 @@ import argparse
 import math
 from typing import TYPE_CHECKING
 
-from ...common.errors import UserError
 from ...common.urls import as_path
 from .options import open_encoder
 
@@ -25,9 +24,6 @@ def add_paths(parser: argparse.ArgumentParser, flag: str, meaning: str, required
 
 
 def open_image_encoder(options: argparse.Namespace) -> "ImageEncoder":
-    from ...models.encoders.images import ImageEncoder
+    from ..inference import require_images
 
-    encoder = open_encoder(options)
-    if not isinstance(encoder, ImageEncoder):
-        raise UserError(f"This command is for images, and {options.encoder} is an encoder of other data.")
-    return encoder
+    return require_images(open_encoder(options), options.encoder)

@@ -10,12 +10,14 @@ from ...common.progress import say
 from ...common.workers import Workers
 from ...evaluation.features import Labelled
 from ...evaluation.knn import knn_scores
+from ...evaluation.label_free import embed_sample, sample_size
 from ...evaluation.pairs import LabelledPair, NoScore
 from ...models.encoders.images import ImageEncoder
 from ...pipelines.images.decode import open_picture
 from ...pipelines.images.pixels import BadImage
 from ...pipelines.images.sources import Source
 from ...pipelines.randomness import sample_ids
+from ..config import Config
 from ..monitors import are_classes
 
 if TYPE_CHECKING:
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 
 CHECKED_FILES = 32
 PROJECTED = 1000  # points in TensorBoard's projector
+TRAINED_VIEWS_PER_PASS = 32  # so the scores without labels take about a hundredth of the run's arithmetic
+VIEWS_PER_MINUTE = {"cpu": 5000, "cuda": 500_000}  # a modest guess, for a run whose length is not known yet
 
 
 def scored_on(train: Source, val: Source | None) -> LabelledPair | None:
@@ -39,6 +43,35 @@ def _require_readable(source: Source) -> None:
     headers = [header for _, header in source.map(open_picture, sample_ids(len(source), CHECKED_FILES), Workers())]
     if all(isinstance(header, BadImage) for header in headers):
         raise UserError(f"None of {len(headers)} files tried in {source.path} can be read: {headers[0]}.")
+
+
+def affordable_passes(config: Config, samples: int, device: torch.device) -> int:
+    """The passes through the network that each of a run's scorings may spend on RankMe and LiDAR."""
+    steps_per_epoch = max(samples // config.batch_size, 1)
+    steps = config.total_steps(steps_per_epoch)
+    scorings = steps // (config.best.every or steps_per_epoch) if config.best.score else config.monitor.evaluations
+    if config.request.minutes:
+        views = config.request.minutes * VIEWS_PER_MINUTE[device.type]
+    else:
+        views = 2 * config.batch_size * steps
+    return int(views / TRAINED_VIEWS_PER_PASS / max(scorings, 1))
+
+
+class LabelFreeScorer:
+    """RankMe and LiDAR, on the same training images each time."""
+
+    def __init__(self, train: Source, config: Config, device: torch.device) -> None:
+        self._train = train
+        self._device = device
+        self._passes = affordable_passes(config, len(train), device)
+        self._most_images = config.monitor.samples
+
+    def evaluate(self, encoder: ImageEncoder, batch_size: int | None) -> dict[str, float]:
+        images = min(sample_size(encoder, self._passes), self._most_images)
+        try:
+            return embed_sample(encoder, self._train, self._device, images, batch_size).scores().named()
+        except NoScore:  # the loader has named the bad files
+            return {}
 
 
 class ImageScorer:
