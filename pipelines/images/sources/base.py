@@ -110,6 +110,10 @@ class Source(ABC):
         """As `read`, for files of which only a part is wanted."""
         return io.BytesIO(self.read(image))
 
+    def local_path(self, image: int) -> str | None:
+        """The image's absolute path, if it is a whole file on a local disk."""
+        return None
+
     @abstractmethod
     def sizes(self) -> NDArray[np.int64]:
         """Each file's length in bytes."""
@@ -206,6 +210,9 @@ class Subset(Source):
 
     def open(self, image: int) -> BinaryIO:
         return self._whole.open(int(self._ids[image]))
+
+    def local_path(self, image: int) -> str | None:
+        return self._whole.local_path(int(self._ids[image]))
 
     def sizes(self) -> NDArray[np.int64]:
         return self._whole.sizes()[self._ids]

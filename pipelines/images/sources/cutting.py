@@ -161,6 +161,9 @@ class Pieces(Source):
     def name(self, image: int) -> str:
         return self._whole.name(int(self._files[image])) + self._pieces[image].fragment
 
+    def local_path(self, image: int) -> str | None:
+        return None if self._pieces[image].fragment else self._whole.local_path(int(self._files[image]))
+
     def read(self, image: int) -> bytes:
         file = int(self._files[image])
         kind = self._kinds[file]

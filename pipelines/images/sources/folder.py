@@ -58,20 +58,20 @@ class Files(Source):
     def names(self) -> list[str]:
         return self._names
 
-    def _location(self, image: int) -> str:
+    def local_path(self, image: int) -> str:
         name = self._names[image]
         return name if name.startswith("/") else f"{self._root}/{name}"  # pathlib costs as much as a small decode
 
     def read(self, image: int) -> bytes:
         try:
-            with open(self._location(image), "rb", buffering=0) as file:  # noqa: PTH123
+            with open(self.local_path(image), "rb", buffering=0) as file:  # noqa: PTH123
                 return file.readall()
         except OSError as error:
             raise self._fault(error) from error
 
     def open(self, image: int) -> BinaryIO:
         try:
-            return Path(self._location(image)).open("rb")
+            return Path(self.local_path(image)).open("rb")
         except OSError as error:
             raise self._fault(error) from error
 
@@ -84,7 +84,7 @@ class Files(Source):
         sizes = np.zeros(len(self), np.int64)
         for image in range(len(self)):
             try:
-                sizes[image] = os.stat(self._location(image)).st_size  # noqa: PTH116
+                sizes[image] = os.stat(self.local_path(image)).st_size  # noqa: PTH116
             except OSError:
                 continue  # reported when it is read
         return sizes

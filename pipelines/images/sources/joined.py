@@ -50,6 +50,10 @@ class Joined(Source):
         part, own_id = self._locate(image)
         return self._parts[part].open(own_id)
 
+    def local_path(self, image: int) -> str | None:
+        part, own_id = self._locate(image)
+        return self._parts[part].local_path(own_id)
+
     def sizes(self) -> NDArray[np.int64]:
         return np.concatenate([part.sizes() for part in self._parts])
 

@@ -1,4 +1,4 @@
-"""viewmill's pack: header, records, index, names, description. docs/loaders.md gives the layout."""
+"""viewmill's pack: header, records, index, names, description. docs/packing.md gives the layout."""
 
 import json
 import os
