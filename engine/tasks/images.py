@@ -25,7 +25,7 @@ from ...pipelines.images.views import by_resolution
 from ...pipelines.order import Order, Sweep
 from ..run_record import stored_fingerprint, weights_to_build_from
 from .base import BatchMemory, Task
-from .image_scores import ImageScorer
+from .image_scores import ImageScorer, LabelFreeScorer
 from .image_settings import ImageConfig, open_feed, preprocessing_for, settled_preprocessing
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ class ImageTask(Task[ImageConfig]):
         self.labels = torch.tensor(self.source.labels)
         self.views = tuple(each.count for each in by_resolution(config.views.values()))
         self.scorer = ImageScorer(self.dataset.train, self.dataset.val)
+        self._label_free = LabelFreeScorer(self.source, config, device)
 
         wanted = preprocessing_for(config, self.source)
         start = starting_weights(config.weights, config.backbone)
@@ -163,7 +164,8 @@ class ImageTask(Task[ImageConfig]):
         return {f"cluster_{name}": value for name, value in self._cluster_scores(clusters, final=True).items()}
 
     def evaluate(self, samples: int, board: "SummaryWriter | None") -> dict[str, float]:
-        return self.scorer.evaluate(self.encoder, self.device, samples, board, self.scoring_batch)
+        scores = self.scorer.evaluate(self.encoder, self.device, samples, board, self.scoring_batch)
+        return scores | self._label_free.evaluate(self.encoder, self.scoring_batch)
 
     def show(self, batch: Batch, board: "SummaryWriter") -> None:
         columns = [displayable(view[:8], self.encoder.preprocessing) for view in batch.views]
