@@ -13,21 +13,24 @@ from rich.console import Console
 LOG_SECONDS = 10
 
 
+def printable(text: str) -> str:
+    """Control characters, which file names can hold, become escapes."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
 def say(message: str) -> None:
-    """One line for the user. Control characters, which file names can hold, are shown as escapes."""
-    line = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message)
+    """One line for the user."""
     with suppress(OSError):  # a dead launcher or a full disk must not keep a run from saving
-        print(line, file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 class Progress:
     def __init__(self, title: str, total: int, done: int = 0, shown: bool = True) -> None:
         self._title = title
         self.total = total
-        self._first = done
         self._shown = shown
-        self._started = time.monotonic()
-        self._logged = self._started
+        self._first_update: tuple[int, float] | None = None  # how much was done, and when
+        self._logged = time.monotonic()
         self._bar = progress.Progress(
             progress.BarColumn(16),
             progress.TextColumn("{task.description}", markup=False),
@@ -47,11 +50,19 @@ class Progress:
 
     def update(self, done: int, detail: str = "", log: bool = False) -> None:
         now = time.monotonic()
-        left = (now - self._started) * (self.total - done) / max(done - self._first, 1)
-        parts = f"{self._title} {done:,}/{self.total:,}", detail, f"{timedelta(seconds=round(left))} left"
+        parts = f"{self._title} {done:,}/{self.total:,}", detail, self._time_left(done, now)
         line = "  ".join(filter(None, parts))
         self._bar.update(self._task, completed=done, total=self.total, description=line)
         is_due = self._bar.disable and now - self._logged >= LOG_SECONDS
         if self._shown and (log or is_due):
             self._logged = now
             say(line)
+
+    def _time_left(self, done: int, now: float) -> str:
+        """At the speed since the first update. The work before that one includes start-up and compilation."""
+        self._first_update = self._first_update or (done, now)
+        first_done, started = self._first_update
+        if done <= first_done:
+            return ""
+        seconds = (now - started) * (self.total - done) / (done - first_done)
+        return f"{timedelta(seconds=round(seconds))} left"

@@ -1,5 +1,6 @@
 """Views as pictures that a person can look at."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -28,16 +29,25 @@ def displayable(views: Tensor, preprocessing: Preprocessing) -> NDArray[np.uint8
     return (255 * views[..., bands].clamp(0, 1)).round().byte().numpy()
 
 
+def zoom_for(columns: Sequence[NDArray[np.uint8]]) -> int:
+    """The whole factor by which small pictures are enlarged. Each column is (rows, height, width, 3)."""
+    return math.ceil(SMALLEST_CELL / max(column.shape[1] for column in columns))
+
+
+def enlarged(pixels: NDArray[np.uint8], zoom: int) -> Image.Image:
+    """Without smoothing, so that it shows what the network gets."""
+    return Image.fromarray(pixels.repeat(zoom, 0).repeat(zoom, 1))
+
+
 def contact_sheet(columns: Sequence[NDArray[np.uint8]]) -> Image.Image:
-    """Each column is (rows, height, width, 3). Small pictures are enlarged by a whole factor, without smoothing."""
-    height = max(column.shape[1] for column in columns)
-    zoom = -(-SMALLEST_CELL // height)
+    """The columns side by side, without captions."""
+    zoom = zoom_for(columns)
+    row_height = max(column.shape[1] for column in columns) * zoom + GAP
     lefts = np.cumsum([GAP, *(column.shape[2] * zoom + GAP for column in columns)]).tolist()
-    sheet = Image.new("RGB", (lefts[-1], GAP + len(columns[0]) * (height * zoom + GAP)), "white")
+    sheet = Image.new("RGB", (lefts[-1], GAP + len(columns[0]) * row_height), "white")
     for left, column in zip(lefts, columns, strict=False):
-        for row, picture in enumerate(column):
-            enlarged = Image.fromarray(picture.repeat(zoom, 0).repeat(zoom, 1))
-            sheet.paste(enlarged, (left, GAP + row * (height * zoom + GAP)))
+        for row, pixels in enumerate(column):
+            sheet.paste(enlarged(pixels, zoom), (left, GAP + row * row_height))
     return sheet
 
 
