@@ -13,12 +13,20 @@ from .base import Method, MethodConfig, Output, Setup
 from .ops import nt_xent
 
 
+def _projection_head(features: int, width: int) -> nn.Module:
+    scale_only = nn.BatchNorm1d(width)
+    scale_only.bias.requires_grad_(False)
+    return small_weights(mlp(features, features, width).append(scale_only))
+
+
 class SimCLR(Method):
     class Config(MethodConfig):
         temperature: PositiveFloat = 0.1
         """The softmax temperature of the loss."""
+        head: bool = True
+        """With false, the loss sees the backbone's own features. They learn sooner, and want a lower temperature."""
         width: PositiveInt = 128
-        """The width of the embedding that the loss sees."""
+        """The width of the head's output, which the loss sees."""
         add_directions: bool = False
         """Add the losses of the two directions, as the authors' learning rates assume, instead of averaging them."""
 
@@ -26,9 +34,7 @@ class SimCLR(Method):
 
     def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
         super().__init__(config, backbone, setup)
-        scale_only = nn.BatchNorm1d(config.width)
-        scale_only.bias.requires_grad_(False)
-        self.head = small_weights(mlp(backbone.width, backbone.width, config.width).append(scale_only))
+        self.head = _projection_head(backbone.width, config.width) if config.head else nn.Identity()
 
     def forward(self, batch: Batch) -> Output:
         first, second = self.head(torch.cat([self.backbone(stack) for stack in batch.stacks])).chunk(2)
