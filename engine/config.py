@@ -26,6 +26,7 @@ from ..pipelines.tables.words import column_names
 from .checkpoints import Saving
 from .monitors import Monitoring
 from .optimisers import Continuing, Optimising
+from .training_vit import TokenDropping
 
 
 def _usable(path: Path) -> Path:
@@ -135,6 +136,10 @@ class Config(Settings):
     """On a GPU, use the fused Triton kernels and compile. With false, only plain torch operations run."""
     cuda_graphs: bool = False
     """Replay each whole step as one CUDA graph, which spares the host its kernel launches."""
+    drop_tokens: TokenDropping = TokenDropping()
+    """Dropping a share of a vision transformer's patches, early in the run."""
+    pack_crops: bool | None = None
+    """Pass crops of all sizes through a vision transformer together. Null means where that has measured faster."""
     threads: PositiveInt | None = None
     """Torch's CPU threads. Null means this process's share of the cores."""
     method: SerializeAsAny[MethodConfig]

@@ -5,10 +5,13 @@ from typing import Any, Literal
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
+from ..common.errors import UserError
 from ..common.schedules import Curve, cosine, linear, warmup_then_decay
 from ..common.settings import Settings, Share
 from ..methods import Method, Setup
 from ..methods.ops import LARS, Muon
+from ..models.backbone import Backbone
+from ..models.tokens import VisionTransformer
 
 REFERENCE_BATCH = 256
 LONGEST_WARMUP_SHARE = 0.25  # so that a shortened run still reaches its peak and comes down
@@ -48,6 +51,10 @@ class Optimising(Settings):
     """Give biases and norm scales weight decay, and LARS, as weight matrices get."""
     vector_share: PositiveFloat = 1.0
     """The share of the learning rate that biases and norm scales get."""
+    layer_decay: float = Field(default=1.0, gt=0, le=1)
+    """Each block of a vision transformer gets this share of the learning rate of the layer above it."""
+    patch_share: PositiveFloat = 1.0
+    """A further share of the learning rate for a vision transformer's patch embedding."""
     clip_norm: PositiveFloat | None = None
     """Clip the norm of the whole gradient to this."""
     clip_each_norm: PositiveFloat | None = None
@@ -106,7 +113,28 @@ def _layer_matrices(method: Method) -> set[torch.Tensor]:
     return {layer.weight for layer in layers if getattr(layer, "groups", 1) == 1}
 
 
-def _parameter_groups(method: Method, settings: Optimising, backbone_share: float) -> list[dict[str, Any]]:
+def shares_by_layer(backbone: Backbone, settings: Optimising) -> dict[torch.Tensor, float]:
+    """Layer-wise rates. Embeddings and tokens lie below the first block, and the last norm above the last."""
+    if settings.layer_decay == settings.patch_share == 1:
+        return {}
+    if not isinstance(backbone, VisionTransformer):
+        raise UserError(f"{backbone.family} takes no layer_decay or patch_share: they are for vision transformers.")
+    blocks = backbone.blocks
+    depths = {parameter: depth for depth, block in enumerate(blocks, 1) for parameter in block.parameters()}
+    shares: dict[torch.Tensor, float] = {}
+    outside = 0
+    for parameter in backbone.parameters():
+        if parameter in depths:
+            outside = len(blocks) + 1
+        shares[parameter] = settings.layer_decay ** (len(blocks) + 1 - depths.get(parameter, outside))
+    for parameter in backbone.patch_layer.parameters():
+        shares[parameter] *= settings.patch_share
+    return shares
+
+
+def parameter_groups(
+    method: Method, settings: Optimising, backbone_share: float, layer_shares: dict[torch.Tensor, float]
+) -> list[dict[str, Any]]:
     """Each group has its `share` of the rate. Those that `adapt` get weight decay and LARS."""
     parts = {method.backbone: {"share": backbone_share}} | method.optimiser_settings()
     overrides = {
@@ -123,15 +151,15 @@ def _parameter_groups(method: Method, settings: Optimising, backbone_share: floa
                 parameter, {}
             )
             options["share"] *= 1.0 if is_weight else settings.vector_share
+            options["share"] *= layer_shares.get(parameter, 1.0)
             groups.setdefault(tuple(options.items()), options | {"params": []})["params"].append(parameter)
     return list(groups.values())
 
 
 def build_optimiser(
-    method: Method, settings: Optimising, backbone_share: float = 1.0, capturable: bool = False, bfloat16: bool = False
+    groups: list[dict[str, Any]], settings: Optimising, capturable: bool = False, bfloat16: bool = False
 ) -> torch.optim.Optimizer:
     """All are fused, which lets a flag on the device skip a step."""
-    groups = _parameter_groups(method, settings, backbone_share)
     betas = settings.momentum, settings.second_momentum
     if settings.name == "muon":
         dtype = torch.bfloat16 if bfloat16 else None

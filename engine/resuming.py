@@ -9,7 +9,7 @@ from .run_record import RunRecord
 # Settings that leave the plan and the optimisation alone, so that they may change when a run resumes.
 FREE_SETTINGS = (
     *("data", "val", "labels", "columns", "out", "threads", "compile", "triton", "cuda_graphs", "precision", "chunks"),
-    *("loader", "loading", "augment", "monitor", "checkpoint", "memory", "dry_run", "log_with"),
+    *("loader", "loading", "augment", "monitor", "checkpoint", "memory", "dry_run", "log_with", "pack_crops"),
 )
 
 

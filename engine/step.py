@@ -17,11 +17,13 @@ from ..methods.ops.scaling import TensorScaler
 from ..models.backbone import Backbone
 from ..models.norms import running_statistics, synchronise_batch_norms
 from ..models.surgery import replace_layers
+from ..models.tokens import VisionTransformer, as_vision_transformer
 from ..pipelines.batch import Batch
 from .config import Config
 from .cuda_graph import CapturedStep, capture_obstacle
-from .optimisers import Schedule, build_optimiser
+from .optimisers import Schedule, build_optimiser, parameter_groups, shares_by_layer
 from .training_backbone import TrainingBackbone
+from .training_vit import TrainingViT
 
 LONGEST_HEAD_WARMUP = 1000
 
@@ -66,10 +68,17 @@ def _prepare_method(method: Method, config: Config, device: torch.device) -> Non
         synchronise_batch_norms(method)
     chunks = config.chunks or 1
     frozen_norms = method.backbone.pretrained and config.continuing.keep_statistics
-    if compiled or frozen_norms or chunks > 1:
-        wrap = partial(TrainingBackbone, chunks=chunks, compiled=compiled, frozen_norms=frozen_norms)
-        replace_layers(method, Backbone, wrap)
+
+    def wrapped(backbone: Backbone) -> Backbone:
+        if isinstance(backbone, VisionTransformer):
+            return TrainingViT(backbone, chunks, compiled, frozen_norms, config.pack_crops)
+        if compiled or frozen_norms or chunks > 1:
+            return TrainingBackbone(backbone, chunks, compiled, frozen_norms)
+        return backbone
+
     place_method(method, config, device)
+    replace_layers(method, Backbone, wrapped)
+    method.train()  # the wrappers freeze their norms here
 
 
 class Stepper:
@@ -78,8 +87,13 @@ class Stepper:
     def __init__(
         self, method: Method, config: Config, device: torch.device, accelerator: Accelerator | None = None
     ) -> None:
+        layer_shares = shares_by_layer(method.backbone, config.optimiser)
+        if config.drop_tokens.is_used:
+            as_vision_transformer(method.backbone)
         _prepare_method(method, config, device)
         self.method = method
+        self._dropping = config.drop_tokens
+        self._transformers = [layer for layer in method.modules() if isinstance(layer, TrainingViT)]
         self._settings = config.optimiser
         self._accelerator = accelerator
         if accelerator and accelerator.ddp_handler:
@@ -93,9 +107,11 @@ class Stepper:
         backbone_share = self._continuing.backbone_share if self._continuing else 1.0
         capturable = self._captured is not None and device.type == "cuda"
         bfloat16 = accelerator is not None and accelerator.mixed_precision == "bf16"
-        self.optimiser = build_optimiser(method, config.optimiser, backbone_share, capturable, bfloat16)
+        groups = parameter_groups(method, config.optimiser, backbone_share, layer_shares)
+        self.optimiser = build_optimiser(groups, config.optimiser, capturable, bfloat16)
         self._schedule = Schedule(self.optimiser, config.optimiser, method.setup)
         self._parameters = [parameter for group in self.optimiser.param_groups for parameter in group["params"]]
+        self._has_heads = not set(self._parameters) <= set(method.backbone.parameters())
         self._clipper = TensorScaler()
         self._guard = StatisticsGuard(method)
         self.skipped = torch.zeros((), device=device)  # steps that had a non-finite gradient
@@ -107,21 +123,26 @@ class Stepper:
     @property
     def _head_steps(self) -> int:
         """The first steps, in which a pretrained backbone stays as it is."""
-        if self._continuing is None or self.method.setup.first_step:
+        if self._continuing is None or self.method.setup.first_step or not self._has_heads:
             return 0
         usual = min(math.ceil(self.method.setup.steps / 5), LONGEST_HEAD_WARMUP)
         return usual if self._continuing.head_steps is None else self._continuing.head_steps
+
+    def _dropped_share(self, step: int) -> float:
+        return self._dropping.share(step / self.method.setup.steps)
 
     def __call__(self, batch: Batch[Any], step: int) -> Output:
         self._prepare(batch, step)
         if self._captured is None:
             return self._train(step, batch)
-        phase = self.method.phase(step), self._schedule.phase, step < self._head_steps
+        phase = self.method.phase(step), self._schedule.phase, step < self._head_steps, self._dropped_share(step)
         return self._captured(partial(self._train, step), batch, phase)
 
     def _prepare(self, batch: Batch[Any], step: int) -> None:
         """The host's part of a step, which a CUDA graph leaves out."""
         self._schedule.set_step(step)
+        for transformer in self._transformers:
+            transformer.dropped_share = self._dropped_share(step)
         with self._accelerator.autocast() if self._accelerator else nullcontext():
             self.method.before_step(step)
             self.method.draw(batch)

@@ -15,7 +15,9 @@ from torch import Tensor, nn
 from ..methods import Method
 from ..models.backbone import Backbone, Features
 from ..models.memory import AllocationTrace, PassMemory, autocasting, blank_views, measure_pass
+from ..models.tokens import VisionTransformer
 from ..pipelines.batch import Batch
+from .training_vit import TrainingViT
 
 META = torch.device("meta")
 
@@ -71,13 +73,14 @@ class _PassMeter:
 class _MeteredBackbone(Backbone):
     def __init__(self, real: Backbone, meter: _PassMeter) -> None:
         super().__init__(nn.Identity())
+        real = TrainingViT(real) if isinstance(real, VisionTransformer) else real
         self.width = real.width
         self.front = copy.deepcopy(real.front).to(META)
         self._measure = lambda *arguments: meter.outputs(real, *arguments)
         self._forward = real.forward
         self._features = real.features
 
-    def forward(self, inputs: Tensor, spatial: bool = False) -> Tensor:
+    def _forward_stack(self, inputs: Tensor, spatial: bool) -> Tensor:
         (output,) = self._measure(spatial, inputs, lambda views: [self._forward(views, spatial)])
         return output
 
@@ -117,6 +120,7 @@ def measure_step(
         try:
             twin = _meta_copy(method, meter)
             state = allocations.history[allocations.mark()]
+            twin.draw(batch)
             twin(batch).loss.backward()
         except (RuntimeError, TypeError, AttributeError):
             # A user's own method may read values, which the meta device lacks. Most pass each view once.

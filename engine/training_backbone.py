@@ -26,6 +26,11 @@ def _features(backbone: Backbone[Inputs], inputs: Inputs, keep: Tensor | None, m
     return backbone.features(inputs, keep, mask)
 
 
+def joined(parts: Sequence[Features]) -> Features:
+    pooled = torch.cat([part.pooled for part in parts])
+    return Features(pooled, torch.cat([part.tokens for part in parts]), parts[0].grid)
+
+
 class TrainingBackbone(Backbone):
     """Stands in a method for a plain backbone, whose weights it shares under the same names.
 
@@ -59,7 +64,7 @@ class TrainingBackbone(Backbone):
             freeze_batch_norms(self)
         return self
 
-    def forward(self, inputs: Chunkable, spatial: bool = False) -> Tensor:
+    def _forward_stack(self, inputs: Chunkable, spatial: bool) -> Tensor:
         if self.chunks == 1:
             return self._forward(inputs, spatial)
         return torch.cat(self._cached(self._forward, [(chunk, spatial) for chunk in inputs.chunk(self.chunks)]))
@@ -69,9 +74,7 @@ class TrainingBackbone(Backbone):
             return self._features(inputs, keep, mask)
         chunks = inputs.chunk(self.chunks)
         keeps, masks = ([None] * len(chunks) if each is None else each.chunk(self.chunks) for each in (keep, mask))
-        parts = self._cached(self._features, list(zip(chunks, keeps, masks, strict=True)))
-        pooled = torch.cat([part.pooled for part in parts])
-        return Features(pooled, torch.cat([part.tokens for part in parts]), parts[0].grid)
+        return joined(self._cached(self._features, list(zip(chunks, keeps, masks, strict=True))))
 
     def pooled(self, inputs: Chunkable) -> Tensor:
         return self.forward(inputs)

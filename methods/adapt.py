@@ -6,42 +6,29 @@ and would hide from the backbone the very similarities by which its features are
 
 import math
 
-import torch
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat
 from torch import Tensor
 
-from ..common.settings import Share
-from ..models.adapters import Adapters
 from ..models.backbone import Backbone
-from ..models.tokens import VisionTransformer
 from ..pipelines.batch import Batch
 from .base import Output, Part, Setup
 from .ops import nt_xent
+from .parts.adapting import Adapting
 from .parts.continuation import Continuation
 
 
 class Adapt(Continuation):
-    class Config(Continuation.Config):
+    class Config(Adapting, Continuation.Config):
         temperature: PositiveFloat = 0.15
         """The softmax temperature of the contrastive loss."""
-        rank: PositiveInt = 16
-        """The rank of a ViT's adapters."""
-        adapter_share: Share = 0.4
-        """The share of the learning rate that the adapters get."""
-        whole_blocks: NonNegativeInt = 1
-        """The last blocks of a ViT, in which every weight learns. The blocks below them get adapters."""
-        frozen_share: float = Field(0.5, ge=0, lt=1)
-        """The share of a ViT's blocks, from the first, that stays as it is and needs no backward pass."""
 
     def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
         super().__init__(config, backbone, setup)
-        self.adapters = None
-        if backbone.pretrained and isinstance(backbone, VisionTransformer):
-            self.adapters = Adapters(backbone, config.rank, config.whole_blocks, config.frozen_share)
+        self.adapters = config.adapters_for(backbone)
 
     def forward(self, batch: Batch) -> Output:
         if self.distillation is None:
-            return self._contrast(torch.cat([self.backbone(stack) for stack in batch.stacks]))
+            return self._contrast(self.backbone(batch.stacks))
         features = self.backbone.features(batch.stacks[0])
         contrast = self._contrast(features.pooled)
         loss, terms = self.distillation(features, batch)
@@ -65,6 +52,5 @@ class Adapt(Continuation):
     def describe(self) -> str:
         lines = [super().describe()]
         if self.adapters:
-            learning = sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)
-            lines.append(f"{learning:,} weights learn, with adapters of rank {self.config.rank} that are saved merged.")
+            lines.append(self.adapters.describe())
         return "\n".join(filter(None, lines))

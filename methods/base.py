@@ -4,10 +4,13 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ..common.collectives import gather
+from ..common.collectives import gather, own_rows
+from ..common.devices import to_device
 from ..common.errors import UserError
 from ..common.settings import Settings
 from ..models.backbone import Backbone
@@ -44,6 +47,11 @@ class Setup:
     def steps_per_epoch(self) -> int:
         return self.samples // self.batch_size
 
+    @property
+    def places(self) -> NDArray[np.int64]:
+        """Of this rank's samples in the global batch."""
+        return own_rows(torch.arange(self.batch_size)).numpy()
+
     def starts_epoch(self, step: int) -> bool:
         return step == self.first_step or step % self.steps_per_epoch == 0
 
@@ -63,6 +71,7 @@ class Output:
     scores: Tensor | None = None  # (samples, prototypes), watched for unused prototypes
     settling: bool = False  # such as while a queue fills, when signs of collapse mean nothing
     metrics: dict[str, Tensor] = field(default_factory=dict)
+    features: Tensor | None = None  # one row a sample, for the online probe, where the backbone was not called itself
 
     def detached(self, **more_metrics: Tensor) -> "Output":
         return replace(
@@ -70,6 +79,7 @@ class Output:
             loss=self.loss.detach(),
             embeddings=None if self.embeddings is None else self.embeddings.detach(),
             scores=None if self.scores is None else self.scores.detach(),
+            features=None if self.features is None else self.features.detach(),
             metrics={name: value.detach() for name, value in self.metrics.items()} | more_metrics,
         )
 
@@ -79,6 +89,7 @@ class Method(nn.Module):
     domain: ClassVar[str] = "images"
     view_count: ClassVar[int | None] = 2  # None: any number from two up
     needs_square_views = False
+    needs_finetuning = False  # its frozen features are weak, so kNN cannot judge it
     shares_batch_norm = True  # statistics span all ranks
     remedy: ClassVar[str] = "lower optimiser.lr, or check the views with `viewmill views`"  # for collapse
     # Whether a step can be replayed as a CUDA graph: all that differs between steps of one `phase` is in buffers.
@@ -113,6 +124,16 @@ class Method(nn.Module):
 
     def draw(self, batch: Batch) -> None:
         """Likewise: the place to copy numbers from `batch.shared_generator()` into buffers."""
+
+    def set_drawn(self, batch: Batch, **drawn: Tensor | NDArray[Any]) -> None:
+        """For `draw`: put host values into buffers of these names, which stay in place while their shapes do."""
+        for name, values in drawn.items():
+            fresh = to_device(values, batch.ids.device)
+            buffer = self._buffers.get(name)
+            if buffer is not None and buffer.shape == fresh.shape:
+                buffer.copy_(fresh)
+            else:
+                self.register_buffer(name, fresh, persistent=False)
 
     def phase(self, step: int) -> Hashable:
         """A value that changes whenever the step's operations or shapes do, such as when a part stops being frozen."""

@@ -47,7 +47,7 @@ class DeepClusterV2(Method):
 
     def embed(self, batch: Batch) -> Tensor:
         """(images, views, width)."""
-        embeddings = unit(self.head(torch.cat([self.backbone(stack) for stack in batch.stacks])))
+        embeddings = unit(self.head(self.backbone(batch.stacks)))
         return embeddings.unflatten(0, (-1, len(batch))).transpose(0, 1)
 
     def before_step(self, step: int) -> None:

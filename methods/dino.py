@@ -1,6 +1,7 @@
 """DINO (Caron et al. 2021): every crop predicts a momentum teacher's centred, sharpened output for the global crops."""
 
 import math
+from typing import Literal, cast
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
@@ -9,30 +10,16 @@ from torch import Tensor, nn
 from ..common.schedules import linear
 from ..common.settings import Share
 from ..models.backbone import Backbone, momentum_copy
-from ..models.heads import small_weights
 from ..pipelines.batch import Batch
 from .base import Method, MethodConfig, Output, Part, Setup
-from .ops import annealed_momentum, full_precision, gather, momentum_update, swapped_loss, unit
+from .ops import annealed_momentum, momentum_update
+from .ops.prototypes import Term, UnitPrototypes, mean_cosines, prototype_loss, sinkhorn_offsets, unit_prototypes
+from .parts.prototype_head import PrototypeHead
 
 GLOBAL_VIEWS = 2
 SMALL_BATCH = 256
 LARGE_BATCH = 1024
-
-
-class Head(nn.Module):
-    """An MLP, then cosines to the prototypes: the paper's weight-normalised layer with its gain held at 1."""
-
-    def __init__(self, inputs: int, config: "DINO.Config") -> None:
-        super().__init__()
-        layers: list[nn.Module] = []
-        for before in (inputs, config.hidden):
-            layers += [nn.Linear(before, config.hidden), *[nn.BatchNorm1d(config.hidden)] * config.norm, nn.GELU()]
-        self.mlp = nn.Sequential(*layers, nn.Linear(config.hidden, config.width))
-        small_weights(self.mlp, std=0.02)  # the authors truncate it at 100 deviations, which changes nothing
-        self.prototypes = nn.Parameter(0.02 * torch.randn(config.prototypes, config.width))
-
-    def forward(self, features: Tensor) -> Tensor:
-        return unit(self.mlp(features)) @ unit(self.prototypes).T
+WATCHED_PROTOTYPES = 256  # the collapse alarm reads the teacher's output for these
 
 
 class DINO(Method):
@@ -57,6 +44,8 @@ class DINO(Method):
         """The momentum at a batch of 256 or less. From there to 1,024, it moves evenly to the one above."""
         export_teacher: bool = False
         """Score and save the teacher, as the authors do, and not the student."""
+        targets: Literal["centring", "sinkhorn"] = "centring"
+        """What spreads the teacher's targets over the prototypes: a running centre, or three rounds of Sinkhorn."""
         centre_momentum: Share = 0.9
         """The EMA momentum of the centre that is taken from the teacher's output."""
         prototype_share: Share = 1.0
@@ -73,7 +62,7 @@ class DINO(Method):
 
     def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
         super().__init__(config, backbone, setup)
-        self.head = Head(backbone.width, config)
+        self.head = PrototypeHead(backbone.width, config.hidden, config.width, config.prototypes, config.norm)
         self.teacher = momentum_copy(nn.Sequential(backbone, self.head))
         for layer in self.teacher.modules():
             if hasattr(layer, "drop_prob"):  # stochastic depth, in timm and in transformers, is for the student alone
@@ -104,20 +93,45 @@ class DINO(Method):
     def _is_frozen(self, step: int) -> bool:
         return step < self.config.frozen_epochs * self.setup.steps_per_epoch
 
-    def forward(self, batch: Batch) -> Output:
-        student = self.head(torch.cat([self.backbone(stack) for stack in batch.stacks])).unflatten(0, (-1, len(batch)))
-        with torch.no_grad():
-            teacher = self.teacher(torch.cat(batch.views[:GLOBAL_VIEWS])).unflatten(0, (-1, len(batch)))
-        # No `scores`: a healthy teacher's favourites are a few of its prototypes, which would raise an alarm.
-        return Output(self.loss(student, teacher), teacher[0] - self.centre, math.log(self.config.prototypes))
+    @property
+    def teacher_backbone(self) -> Backbone:
+        return cast(Backbone, self.teacher[0])
 
-    @full_precision
-    def loss(self, student: Tensor, teacher: Tensor) -> Tensor:
-        """From (views, images, prototypes) scores. It also moves the centre."""
-        targets = ((teacher - self.centre) / self.teacher_temperature).softmax(-1)
-        mean = gather(teacher.mean((0, 1))[None]).mean(0)
-        self.centre.lerp_(torch.where(mean.isfinite().all(), mean, self.centre), 1 - self.config.centre_momentum)
-        return swapped_loss(student, targets, self.config.temperature)
+    @property
+    def teacher_head(self) -> PrototypeHead:
+        return cast(PrototypeHead, self.teacher[1])
+
+    def forward(self, batch: Batch) -> Output:
+        student = self.head(self.backbone(batch.stacks))
+        with torch.no_grad():
+            teacher = self.teacher(torch.cat(batch.views[:GLOBAL_VIEWS]))
+        prototypes = unit_prototypes(self.teacher_head.prototypes)
+        term = self.class_term(student, teacher, prototypes, len(batch))
+        loss, _ = self.distil([term], prototypes)
+        # No `scores`: a healthy teacher's favourites are a few of its prototypes, which would raise an alarm.
+        cosines = term.teacher[0].to(prototypes.vectors.dtype) @ prototypes.vectors[:WATCHED_PROTOTYPES].T
+        return Output(loss, cosines - term.offsets[:WATCHED_PROTOTYPES], math.log(self.config.prototypes))
+
+    def class_term(self, student: Tensor, teacher: Tensor, prototypes: UnitPrototypes, images: int) -> Term:
+        """From the embeddings of all views, and the teacher's of the global ones."""
+        offsets = self.offsets(teacher, prototypes, self.centre)
+        return Term(student.unflatten(0, (-1, images)), teacher.unflatten(0, (-1, images)), offsets)
+
+    def offsets(
+        self, teacher: Tensor, prototypes: UnitPrototypes, centre: Tensor, counted: Tensor | None = None
+    ) -> Tensor:
+        """What is taken from the teacher's cosines, so that no prototype wins them all. It also moves the centre."""
+        if self.config.targets == "sinkhorn":
+            return sinkhorn_offsets(teacher, prototypes, self.teacher_temperature, counted)
+        earlier = centre.clone()
+        mean = mean_cosines(teacher, prototypes, counted)
+        centre.lerp_(torch.where(mean.isfinite().all(), mean, centre), 1 - self.config.centre_momentum)
+        return earlier
+
+    def distil(self, terms: list[Term], prototypes: UnitPrototypes) -> tuple[Tensor, Tensor]:
+        return prototype_loss(
+            terms, self.head.prototypes, prototypes, self.config.temperature, self.teacher_temperature
+        )
 
     def before_update(self, step: int) -> None:
         if self._is_frozen(step):

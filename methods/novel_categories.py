@@ -83,7 +83,7 @@ class NovelCategories(Method):
         return math.exp(-5 * (1 - risen) ** 2) if risen >= 0 else 0.0
 
     def forward(self, batch: Batch) -> Output:
-        features = torch.cat([self.backbone(stack) for stack in batch.stacks])
+        features = self.backbone(batch.stacks)
         by_image = gather(features.unflatten(0, (2, -1)).transpose(0, 1))
         loss, positives = self.loss(by_image, self.known[gather(batch.ids)])
         if self.rotation_head is not None:

@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import nn
 
@@ -37,7 +36,7 @@ class SimCLR(Method):
         self.head = _projection_head(backbone.width, config.width) if config.head else nn.Identity()
 
     def forward(self, batch: Batch) -> Output:
-        first, second = self.head(torch.cat([self.backbone(stack) for stack in batch.stacks])).chunk(2)
+        first, second = self.head(self.backbone(batch.stacks)).chunk(2)
         directions = 2 if self.config.add_directions else 1
         loss = directions * nt_xent(first, second, self.config.temperature)
         return Output(loss, first, chance=directions * math.log(2 * self.setup.batch_size - 1))

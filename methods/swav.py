@@ -68,7 +68,7 @@ class SwAV(Method):
         return step < self.config.frozen_epochs * self.setup.steps_per_epoch
 
     def forward(self, batch: Batch) -> Output:
-        embeddings = self.head(torch.cat([self.backbone(stack) for stack in batch.stacks]))
+        embeddings = self.head(self.backbone(batch.stacks))
         return self.loss(embeddings.unflatten(0, (-1, len(batch))))
 
     @full_precision

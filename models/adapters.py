@@ -52,7 +52,7 @@ class Adapters(nn.Module):
     def __init__(self, backbone: VisionTransformer, rank: int, whole_blocks: int, frozen_share: float) -> None:
         super().__init__()
         net = backbone.net
-        blocks = list(next(layer for layer in net.modules() if isinstance(layer, nn.ModuleList | nn.Sequential)))
+        blocks = backbone.blocks
         first_whole = max(len(blocks) - whole_blocks, 0)
         first_adapted = min(int(frozen_share * len(blocks)), first_whole)
 
@@ -69,6 +69,11 @@ class Adapters(nn.Module):
         self.each = nn.ModuleList(LowRankAdapter(layer, rank) for layer in self._layers)
         # EVA reads a layer's weight without calling the layer, so its hook never runs.
         backbone.has_unused_parameters = True
+        self._rank = rank
+        self._learning = sum(each.numel() for each in (*self.parameters(), *net.parameters()) if each.requires_grad)
+
+    def describe(self) -> str:
+        return f"{self._learning:,} weights learn, with adapters of rank {self._rank} that are saved merged."
 
     @torch.no_grad()
     def merge(self) -> None:

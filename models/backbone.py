@@ -1,8 +1,10 @@
 """The interface through which methods and evaluation see any network."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from typing_extensions import TypeVar
 
@@ -57,8 +59,18 @@ class Backbone(nn.Module, Generic[Inputs]):
     def family(self) -> str:
         return type(self.net).__name__
 
-    def forward(self, inputs: Inputs, spatial: bool = False) -> Tensor:
-        """The pooled features, or with `spatial` the last map of an image."""
+    def forward(self, inputs: Inputs | tuple[Inputs, ...], spatial: bool = False) -> Tensor:
+        """The pooled features, or with `spatial` the last map of an image.
+
+        Given a tuple, such as a batch's `stacks`, it gives their rows one after another.
+        """
+        return self._forward_stacks(inputs if type(inputs) is tuple else (inputs,), spatial)
+
+    def _forward_stacks(self, stacks: Sequence[Any], spatial: bool) -> Tensor:
+        outputs = [self._forward_stack(stack, spatial) for stack in stacks]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def _forward_stack(self, inputs: Inputs, spatial: bool) -> Tensor:
         return self.maps(inputs)[-1] if spatial else self.pooled(inputs)
 
     def features(self, inputs: Inputs, keep: Tensor | None = None, mask: Tensor | None = None) -> Features:
@@ -71,9 +83,15 @@ class Backbone(nn.Module, Generic[Inputs]):
             return self._pooled_and_tokens(self.front(inputs))
         return self._edited_features(self.front(inputs), keep, mask)
 
+    def multi_crop_features(self, stacks: Sequence[Inputs], mask: Tensor | None = None) -> Features:
+        """The pooled features of all stacks, and the tokens of the first, to which the `mask` applies."""
+        first = self.features(stacks[0], mask=mask)
+        others = [self._forward_stack(stack, spatial=False) for stack in stacks[1:]]
+        return first._replace(pooled=torch.cat([first.pooled, *others]))
+
     def learn_mask_token(self) -> None:
         """Train the mask token, which is otherwise fixed. A method that masks calls this before it copies a teacher."""
-        raise self._cannot_edit_tokens()
+        raise self.cannot_edit_tokens()
 
     def pooled(self, inputs: Inputs) -> Tensor:
         """(samples, width)."""
@@ -96,9 +114,9 @@ class Backbone(nn.Module, Generic[Inputs]):
         return Features.of_map(average_pool(last), last)
 
     def _edited_features(self, inputs: Inputs, keep: Tensor | None, mask: Tensor | None) -> Features:
-        raise self._cannot_edit_tokens()
+        raise self.cannot_edit_tokens()
 
-    def _cannot_edit_tokens(self) -> UserError:
+    def cannot_edit_tokens(self) -> UserError:
         return UserError(
             f"{self.family} cannot keep or mask tokens. Use a plain vision transformer, such as vit_small_patch16_224."
         )

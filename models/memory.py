@@ -107,8 +107,8 @@ def measure_pass(network: nn.Module, run: Callable[[int], Sequence[Tensor]], dev
 
 
 def blank_views(samples: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    channels, height, width = shape
-    return torch.zeros(samples, height, width, channels, dtype=dtype, device=device).movedim(-1, 1)
+    channels, *sides = shape
+    return torch.zeros(samples, *sides, channels, dtype=dtype, device=device).movedim(-1, 1)
 
 
 def scoring_batch_size(

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from . import packed_vit
 from .backbone import Backbone, Features
-from .tokens import VisionTransformer
+from .tokens import Crops, Patching, VisionTransformer, kept, masked
 
 ANY_VIEW_SIZE = {"dynamic_img_size": True, "dynamic_img_pad": True}
 LARGEST_STRIDE = 32
@@ -77,18 +78,42 @@ class Timm(Backbone[Tensor]):
 class TimmViT(VisionTransformer, Timm):
     def __init__(self, net: nn.Module, options: Mapping[str, Any]) -> None:
         super().__init__(net, options)
-        self.hook_into(self.net.patch_embed, self.net.blocks, rotary=getattr(net, "rope", None) is not None)
+        embedding = self.net.patch_embed
+        self.patching = Patching(embedding.patch_size[0], embedding.patch_size[1], embedding.dynamic_img_pad)
+        self.hook_into(embedding, rotary=getattr(net, "rope", None) is not None)
+        self._can_pack = packed_vit.is_supported(net)
 
     @property
     def token_width(self) -> int:
         return self.net.embed_dim
 
-    def grid(self, images: Tensor) -> tuple[int, int]:
-        return self.net.patch_embed.dynamic_feat_size(images.shape[2:])
-
     def _encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
         states = self.net.forward_features(images)
         return self.net.forward_head(states), states
+
+    def encode_crops(self, crops: Sequence[Crops]) -> list[Features]:
+        if not self._can_pack:
+            return super().encode_crops(crops)
+        net = self.net
+        reads_class_token = net.global_pool == "token"
+        first_only = [reads_class_token and not each.needs_tokens for each in crops]
+        last_states = packed_vit.run_blocks(net.blocks, [self._embed(each) for each in crops], first_only)
+        features = []
+        for each, states in zip(crops, map(net.norm, last_states), strict=True):
+            tokens = states[:, net.num_prefix_tokens :]
+            features.append(Features(net.forward_head(states), tokens, self.patching.grid(each.images)))
+        return features
+
+    def _embed(self, crops: Crops) -> Tensor:
+        """What the first block takes."""
+        self._check_edits(crops.images, crops.keep, crops.mask)
+        patches = self.net.patch_embed(self.front(crops.images))
+        if crops.mask is not None:
+            patches = masked(patches, crops.mask, self._mask_token_in_use())
+        tokens = self.net._pos_embed(patches)
+        if crops.keep is not None:
+            tokens = kept(tokens, crops.keep, self.patching.count(crops.images))
+        return self.net.norm_pre(tokens)
 
 
 def wrap(net: nn.Module, options: Mapping[str, Any]) -> Timm:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..common.errors import UserError
 from . import hugging_face
 from .backbone import Backbone, Features, average_pool
-from .tokens import VisionTransformer
+from .tokens import Patching, VisionTransformer
 
 # The model's `pooler_output`, its class token, or the mean of its last states.
 ImagePooling = Literal["library", "first", "mean"]
@@ -86,17 +86,12 @@ class Transformers(Backbone[Tensor]):
 class TransformersViT(VisionTransformer, Transformers):
     def __init__(self, net: nn.Module, pooling: ImagePooling | None) -> None:
         super().__init__(net, pooling)
-        # The layers' names differ between families and between the library's versions.
-        patch_layer = next(layer for layer in net.modules() if isinstance(layer, nn.Conv2d))
-        blocks = next(layer for layer in net.modules() if isinstance(layer, nn.ModuleList))
-        self.hook_into(patch_layer, blocks, rotary=self.net.config.model_type == "dinov3_vit")
+        self.patching = Patching(self.patch_layer.stride[0], self.patch_layer.stride[1])
+        self.hook_into(self.patch_layer, rotary=self.net.config.model_type == "dinov3_vit")
 
     @property
     def token_width(self) -> int:
         return self.net.config.hidden_size
-
-    def grid(self, images: Tensor) -> tuple[int, int]:
-        return Transformers.grid(self, images)
 
     def _own_mask_token(self) -> nn.Parameter | None:
         return getattr(getattr(self.net, "embeddings", None), "mask_token", None)

@@ -21,6 +21,11 @@ TORCHVISION_RESNET = re.compile(
 TIMM = "timm:"
 TRANSFORMERS = "transformers:"
 CUSTOM = "custom"
+# timm's ViT, cut down for views of about 32 px.
+SMALL_VITS: dict[str, dict[str, Any]] = {
+    "small-vit": {"patch_size": 8, "embed_dim": 128, "depth": 4, "num_heads": 4, "mlp_ratio": 2},
+    "vit-tiny-cifar": {"patch_size": 4},
+}
 # Arguments that viewmill sets itself, or that would load other weights.
 RESERVED = re.compile(r"num_classes|in_chans|features_only|weights|checkpoint_path|pretrained.*")
 
@@ -76,13 +81,15 @@ def _each_output(stages: Iterable[nn.Module], values: Tensor) -> list[Tensor]:
 def choose_architecture(name: str, channels: int, size: int, options: Mapping[str, Any]) -> Architecture:
     if name == "small" or TORCHVISION_RESNET.fullmatch(name):
         return Architecture(name, channels, dict(options))
+    if name in SMALL_VITS:
+        return choose_architecture("vit_tiny_patch16_224", channels, size, {**SMALL_VITS[name], **options})
     import timm
 
     name = name.removeprefix(TIMM)
     if not timm.is_model(name):
         raise UserError(
-            f"Unknown backbone {name!r}. Use small, a torchvision ResNet such as resnet50 or resnet18-cifar, "
-            "or a timm model such as vit_small_patch16_224."
+            f"Unknown backbone {name!r}. Use small, small-vit, a torchvision ResNet such as resnet50 or "
+            "resnet18-cifar, or a timm model such as vit_small_patch16_224."
         )
     refuse_reserved(options)
     with torch.random.fork_rng(devices=[]):

@@ -16,6 +16,7 @@ class Purpose(IntEnum):
     SHARED = 5
     SAMPLE = 6
     SWEEP = 7
+    MASKS = 8
 
 
 def hashed(purpose: Purpose, *coordinates: ArrayLike) -> NDArray[np.uint64]:

@@ -15,6 +15,7 @@ from triton.runtime.jit import JITFunction
 
 from viewmill.methods.ops import kernels
 from viewmill.methods.ops.kernels.contrast import WIDEST_EMBEDDING
+from viewmill.methods.ops.kernels.prototypes import cross_entropies_
 from viewmill.pipelines.images import colours
 from viewmill.pipelines.images.augment import cuda as colour
 from viewmill.pipelines.images.resize import cuda as resize
@@ -54,6 +55,8 @@ def call_everything():
     for prototypes in (3000, kernels.WIDEST_ROW):
         kernels.codes(torch.empty(512, prototypes), 0.05, 3, 256)
     kernels.swapped(torch.empty(8, 256, 3000), torch.empty(2, 256, 3000), 0.1)
+    logits = torch.empty(12, 16, 65536, dtype=torch.bfloat16)
+    cross_entropies_(logits[:10], logits[10:], torch.empty(65536), torch.empty(10, 2))
 
 
 def shared_memory(capability):

@@ -25,6 +25,7 @@ from viewmill.engine.hooks.saving import Interrupted
 from viewmill.engine.recipes import recipe_names
 from viewmill.engine.step import Stepper
 from viewmill.methods import Setup
+from viewmill.models import vision
 from viewmill.models.encoders.images import IMAGENET, ImageEncoder
 from viewmill.pipelines.batch import Batch
 from viewmill.pipelines.images.feed import ImageFeed
@@ -66,6 +67,7 @@ _FITTED = {
     "novel-categories": {"new_classes": 2, "rotation_weight": 1, "pseudo_from": 0.2},
 }
 _VARIANTS = {
+    "dinov2 other targets": {"targets": "centring", "norm": True, "koleo_group": 4},
     "adapt with a teacher": {"teacher": TINY_VIT},
     "distil live": {"teacher": TINY_VIT, "teacher_size": 32, "cache_gib": 0},
     "moco-v2 symmetric": {"symmetric": True, "queue": 7},
@@ -88,10 +90,20 @@ def train(method, data, out, **settings):
     return api.train(recipe_of(method), data, out, **QUICK | {"method": METHODS[method]} | settings)
 
 
-def stepper_and_batch(name, device=CPU, network="small", images=16, **settings):
+def takes_tokens(method):
+    return method.split()[0] in ("dinov2", "mae")
+
+
+def narrow_vit(size=32, **options):
+    options = {"embed_dim": 16, "depth": 2, "num_heads": 2} | options
+    return vision.choose_architecture("small-vit", 3, size, options)
+
+
+def stepper_and_batch(name, device=CPU, network=None, images=16, **settings):
     """A method outside the loop. Its passes over the data set see the one batch."""
     torch.manual_seed(0)
     config, method_class = load_config(recipe_of(name), QUICK | {"method": METHODS[name]} | settings)
+    network = network or (narrow_vit() if takes_tokens(name) else "small")
     encoder = ImageEncoder.untrained(network, IMAGENET).with_front(config.front).check_sizes([32])
     backbone = encoder.backbone
     resolutions = by_resolution(config.views.values())

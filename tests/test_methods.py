@@ -24,9 +24,11 @@ from support import (
     final_state,
     interrupted_after,
     metrics,
+    narrow_vit,
     run_command,
     step_without_waiting,
     stepper_and_batch,
+    takes_tokens,
     train,
 )
 from viewmill import api
@@ -41,7 +43,7 @@ from viewmill.methods.parts.teacher import FrozenTeacher
 from viewmill.methods.rotation import quarter_turns
 from viewmill.methods.vicreg import vicreg_loss
 from viewmill.models import networks
-from viewmill.models.encoders.images import IMAGENET, ImageEncoder
+from viewmill.models.encoders.images import IMAGENET, ImageEncoder, load_image_encoder
 from viewmill.pipelines.batch import Batch
 from viewmill.pipelines.images.views import by_resolution
 
@@ -54,7 +56,8 @@ def test_every_recipe_builds_its_method(recipe):
     has_teacher = bool(getattr(config.method, "teacher", None))
     if has_teacher:
         config, _ = load_config(recipe, {"method.teacher": TINY_VIT, "method.teacher_size": 32})
-    encoder = ImageEncoder.untrained("small", IMAGENET).with_front(config.front).check_sizes([32])
+    network = narrow_vit() if takes_tokens(config.method.name) else "small"
+    encoder = ImageEncoder.untrained(network, IMAGENET).with_front(config.front).check_sizes([32])
     backbone = encoder.backbone
     setup = Setup(
         20_000,
@@ -82,7 +85,8 @@ def test_resume_is_exact_and_the_export_loads_strictly(folder, tmp_path, monkeyp
     ]
     assert metrics(straight)[-1]["skipped"] == 0
 
-    run_command(capsys, "export", broken, "--to", "torchvision", "--out", tmp_path / "export")
+    library = "timm" if load_image_encoder(broken).architecture.name.startswith("timm") else "torchvision"
+    run_command(capsys, "export", broken, "--to", library, "--out", tmp_path / "export")
     images = torch.randn(2, 3, 32, 32)
     assert_close(
         networks.load(tmp_path / "export/model.safetensors")(images),
@@ -100,7 +104,7 @@ def test_a_step_never_reads_the_device(monkeypatch, method):
     stepper.method.relabelling_steps = set
     for step in (1, 2, 3):
         assert stepper(batch, step).loss.is_meta
-    assert all(parameter.grad is not None for parameter in stepper.method.backbone.parameters())
+    assert all(each.grad is not None for each in stepper.method.backbone.parameters() if each.requires_grad)
 
 
 @pytest.mark.cuda
@@ -137,7 +141,12 @@ def test_gradient_caching_equals_the_whole_batch_without_batch_norm(method):
         torch.manual_seed(0)
         network = nn.Sequential(nn.Conv2d(3, 16, 8, 8), nn.GroupNorm(2, 16), nn.Tanh())
         stepper, batch = stepper_and_batch(
-            method, network=network, images=32, chunks=chunks, precision="fp64", **{"optimiser.name": "sgd"}
+            method,
+            network=None if takes_tokens(method) else network,
+            images=32,
+            chunks=chunks,
+            precision="fp64",
+            **{"optimiser.name": "sgd"},
         )
         for step in range(3):
             stepper(batch, step)
@@ -247,7 +256,7 @@ def test_lewels_switches(switch):
     assert (head.scorer is None) == ("coupled" not in switch)
 
 
-@pytest.mark.parametrize("method", ["lewel-m", "lewel-b", "colourisation", "inpainting"])
+@pytest.mark.parametrize("method", ["lewel-m", "lewel-b", "colourisation", "inpainting", "mae"])
 def test_pictures_of_the_output(folder, tmp_path, method):
     assert Image.open(train(method, folder, tmp_path, steps=2) / "pictures.png").width >= 300
 
@@ -324,17 +333,6 @@ def test_barlow_twins_and_vicreg_match_lightly():
         (vicreg_loss(*views, 25, 25, 1), VICRegLoss()(*views)),
     ):
         assert_close((ours, torch.autograd.grad(ours, views)), (theirs, torch.autograd.grad(theirs, views)))
-
-
-def test_dino_matches_lightly_as_its_centre_moves():
-    from lightly.loss import DINOLoss
-
-    settings = {"method.prototypes": 20, "method.temperature": 0.1, "method.teacher_temperature": [0.04, 0.04]}
-    method, peer = stepper_and_batch("dino", **settings)[0].method, DINOLoss(20, teacher_temp=0.04)
-    for _ in range(3):
-        student, teacher = torch.randn(5, 6, 20, requires_grad=True), 0.1 * torch.randn(2, 6, 20)
-        ours, theirs = method.loss(student, teacher), peer(list(teacher), list(student))
-        assert_close((ours, torch.autograd.grad(ours, student)), (theirs, torch.autograd.grad(theirs, student)))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU draws other random numbers")

@@ -82,12 +82,16 @@ def test_every_recipe_has_a_plan_for_a_card_of_8_gb(monkeypatch, recipe):
     resolutions = by_resolution(config.views.values())
     views = tuple(each.count for each in resolutions)
     samples = 1_281_167 if "imagenet" in recipe else 50_000
-    encoder = ImageEncoder.untrained(config.backbone, IMAGENET).with_front(config.front).check_sizes([32])
+    encoder = (
+        ImageEncoder.untrained(config.backbone, IMAGENET, config.backbone_options)
+        .with_front(config.front)
+        .check_sizes([32])
+    )
     # Skip batches that are plainly too large, as each try takes a second.
-    config = config.model_copy(update={"batch_size": min(config.batch_size, 1024)})
+    config = config.model_copy(update={"batch_size": min(config.batch_size, 256 if "vit" in config.backbone else 1024)})
     while True:
         setup = Setup(samples, config.batch_size, 100, views, None, torch.arange(samples) % 10, encoder)
-        with torch.device("cpu" if config.front else "meta"):
+        with torch.device("cpu" if config.front or config.method.name == "mae" else "meta"):
             method = method_class(config.method, encoder.backbone, setup)
         shapes = [(each.count * config.batch_size, 3, *each.shape) for each in resolutions]
         step = measure_step(method, shapes, CPU, torch.float32)

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import JITFunction
 
 from graph_replay import Recording, replace_cuda_graphs
-from support import METHODS, final_state, metrics, recipe_of, stepper_and_batch, train
+from support import METHODS, final_state, metrics, recipe_of, stepper_and_batch, takes_tokens, train
 from viewmill.engine.configure import load_config
 from viewmill.engine.training_backbone import TrainingBackbone
 from viewmill.methods import ops
@@ -47,18 +47,22 @@ def changing(batch, step):
 @pytest.mark.parametrize("method", CAPTURABLE)
 def test_a_step_traced_once_and_replayed_gives_the_eager_weights(monkeypatch, triton_device, method):
     replays = 20 if method in OPTIMISERS else 3
+    if method.startswith("dinov2"):  # DINO's case covers its kernels, which the interpreter runs a row at a time
+        monkeypatch.delenv("VIEWMILL_TRITON")
     replace_cuda_graphs(monkeypatch)
     states = []
     for graphed in (False, True):
         torch.manual_seed(0)
         settings = {"cuda_graphs": graphed, "precision": "fp64"} | OPTIMISERS.get(method, {})
-        images = 4 if method in ("swav", "dino") else 16  # the interpreter takes their rows one at a time
-        stepper, batch = stepper_and_batch(method, network=narrow_network(), images=images, **settings)
-        start = stepper.method.backbone.net[0].weight.detach().clone()
+        images = 4 if method.startswith(("swav", "dino")) else 16  # the interpreter takes their rows one at a time
+        network = None if takes_tokens(method) else narrow_network()
+        stepper, batch = stepper_and_batch(method, network=network, images=images, **settings)
+        weight = next(layer.weight for layer in stepper.method.backbone.modules() if isinstance(layer, nn.Conv2d))
+        start = weight.detach().clone()
         for step in range(replays + 9):
             stepper(changing(batch, step), step)
         states.append(stepper.state()[0])
-        assert not torch.allclose(start, stepper.method.backbone.net[0].weight)
+        assert not torch.allclose(start, weight)
     assert Recording.replays >= replays
     assert_close(*states, atol=1e-10, rtol=1e-8)
 

@@ -30,6 +30,10 @@ NO_LABELS = (
     "of each class would show a large change, and a few hundred in all a small one. Give them with --val, or use "
     "`viewmill compare` later."
 )
+NOT_BY_KNN = (
+    "Verdict: none, as kNN means little for {method}, whose frozen features are weak. Compare the result with its "
+    "start by `viewmill eval finetune`."
+)
 
 
 class Judging(Hook):
@@ -66,9 +70,13 @@ class Judging(Hook):
 
     def on_end(self) -> None:
         run = self.run
-        if not (self._start_name or self._teacher_name):
+        method = run.stepper.method
+        if method.needs_finetuning:
+            verdict = Verdict(summary=NOT_BY_KNN.format(method=type(method).__name__))
+        elif not (self._start_name or self._teacher_name):
             return
-        verdict = Verdict(summary=NO_LABELS) if self._task.scorer.pair is None else self._judge()
+        else:
+            verdict = Verdict(summary=NO_LABELS) if self._task.scorer.pair is None else self._judge()
         if verdict.kept == "start":
             self._hand_over_start()
         run.say(verdict.summary)

@@ -24,7 +24,7 @@ class Continuation(Method):
             self.distillation.fit_heads(self.backbone)
 
     def draw(self, batch: Batch) -> None:
-        if self.distillation:
+        if self.distillation and not batch.ids.is_meta:  # a step that is only sized must not fill the cache
             self.distillation.targets.prepare(batch)
 
     def optimiser_settings(self) -> dict[Part, dict[str, float]]:
