@@ -1,7 +1,8 @@
 """viewmill's public Python API."""
 
 from .common.errors import UserError
-from .engine.interface import Embedded, embed, label_free_scores, load_backbone, train, transform
+from .engine.curating import Curated
+from .engine.interface import Embedded, curate, embed, label_free_scores, load_backbone, train, transform
 from .engine.own_augment import Augment
 from .engine.own_loader import ImageBatch, Loader
 from .evaluation.label_free import LabelFreeScores
@@ -11,6 +12,7 @@ from .pipelines.images.views import View
 
 __all__ = [
     "Augment",
+    "Curated",
     "Embedded",
     "ImageBatch",
     "LabelFreeScores",
@@ -20,6 +22,7 @@ __all__ = [
     "Output",
     "UserError",
     "View",
+    "curate",
     "embed",
     "label_free_scores",
     "lidar",

@@ -133,9 +133,9 @@ def _choose_student(wishes: Wishes, pictures: Pictures, machine: Machine) -> tup
         # Of another network nothing is known, and 112 and 224 suit every usual stride.
         known = {network.name: network for network in (RESNET, DINOV2)}
         return known.get(given, Network(given, DINOV2.gflop, (112, 224))), f"{given}, as you asked."
-    if machine.has_gpu and pictures.are_photo_like and _is_at_hand(DINOV2):
+    if machine.has_gpu and pictures.are_photo_like and is_at_hand(DINOV2):
         return DINOV2, f"{DINOV2.name}, the strongest small public model. A GPU can train it in the time."
-    if _is_at_hand(RESNET):
+    if is_at_hand(RESNET):
         return RESNET, f"{RESNET.name}, which is pretrained, and small enough to learn in the time."
     scale = "cifar" if pictures.short_side <= RESNET.sizes[0] else "imagenet"
     raise UserError(
@@ -152,7 +152,7 @@ def _choose_teacher(wishes: Wishes, pictures: Pictures, budget: float) -> tuple[
         return None, f"{contrast}. No public teacher reads images with these bands."
     if pictures.count * DINOV2.cost(DINOV2.sizes[0]) > TEACHER_SHARE * budget:
         return None, f"{contrast}. A teacher would need too much of the time to see them all."
-    if not _is_at_hand(DINOV2):
+    if not is_at_hand(DINOV2):
         return None, f"{contrast}. The teacher, {DINOV2.name}, is neither in the cache nor within reach."
     return DINOV2.name, f"{contrast}, which helps where they are unlike photos, and to learn what {DINOV2.name} sees."
 
@@ -175,7 +175,7 @@ def _choose_batch_size(pictures: Pictures, machine: Machine) -> int:
     return max(for_each, 2) * machine.processes
 
 
-def _is_at_hand(network: Network) -> bool:
+def is_at_hand(network: Network) -> bool:
     """Downloads it, if it is not in the cache."""
     try:
         with public_model(network.name) as model:

@@ -23,6 +23,7 @@ COMMANDS = (
     "predict",
     "similar",
     "duplicates",
+    "curate",
     "export",
     "augment",
     "recommend",

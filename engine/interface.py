@@ -25,6 +25,7 @@ from ..pipelines.images.transform import Transform
 from .auto import AUTO
 from .config import Paths
 from .configure import load_config
+from .curating import Curated, Curating, curate_data
 from .explain import validated
 from .inference import open_for_inference, require_images
 from .loop import Training
@@ -118,6 +119,14 @@ def label_free_scores(
     say(dataset.account())
     encoder = require_images(open_for_inference(run, network=network), run)
     return embed_sample(encoder, dataset.train, default_device(), sampling.samples).scores()
+
+
+def curate(data: Data, out: str | Path, run: str | Path | None = None, **settings: Any) -> Curated:
+    """Write a list or a pack of the data's training images, without copies and with common kinds thinned out.
+
+    `run` describes the images; by default, a public model does. `settings` are the command's flags, such as `keep=0.5`.
+    """
+    return curate_data(validated(Curating, {**settings, "data": data, "out": out, "encoder": run}))
 
 
 def _data_paths(data: Data) -> tuple[Path, ...]:

@@ -16,8 +16,8 @@ from ..evaluation.features import untrained_baseline
 from ..evaluation.figures import Series
 from ..evaluation.intervals import Estimate, readable, share
 from ..evaluation.pairs import NoScore, Sides
-from ..evaluation.pictures import view_sheet
 from ..evaluation.standings import Scored, Standing, embed_sides, relations, standings
+from ..evaluation.view_sheet import view_sheet
 from ..models.encoders.base import described_by
 from ..models.encoders.images import ImageEncoder, load_image_encoder, starting_weights
 from ..pipelines.images.feed import ImageFeed
@@ -181,7 +181,7 @@ def _picture_sections(run: Path, record: RunRecord, images: ImageRun) -> Section
     source = dataset.train
     feed = ImageFeed(source, views, encoder.preprocessing, device, loading=Loading(resident=False, max_bad_share=1))
     order = Order(len(source), min(SHOWN_IMAGES, len(source)), seed)
-    sheet = view_sheet(feed, order)
+    sheet = view_sheet(feed, order, list(record.settings["views"]))
     names = []
     for image in order.ids(0).tolist():
         remark = " is a bad file, so another stands in" if image in feed.reader.bad else ""

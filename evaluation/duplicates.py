@@ -42,6 +42,14 @@ PATCH_TOLERANCE = 0.6  # of the pictures' contrast
 PATCH_LEVELS = 2  # more, for the noise of compression
 
 
+class Pair(NamedTuple):
+    """Two copies, by their ids."""
+
+    first: int
+    second: int
+    similarity: float
+
+
 class Duplicate(NamedTuple):
     first: str
     second: str
@@ -58,35 +66,55 @@ class Miniatures(NamedTuple):
     palettes: Tensor
 
 
+class CopyFinder:
+    """Among the readable images of a set, which have these ids and features."""
+
+    def __init__(self, source: Source, ids: Ids, features: Tensor, pixel_format: PixelFormat) -> None:
+        self._source = source
+        self._ids = ids
+        self._features = features
+        self._format = pixel_format
+        self._miniatures = _read_miniatures(source, ids, pixel_format)
+
+    def pairs(self, rows: Ids) -> list[Pair]:
+        """Within these rows of `ids`. In a large group of copies, not every pair is found."""
+        found = []
+        blocks = self._propose(rows).split(BLOCK)
+        with Progress("comparing", len(blocks)) as progress:
+            for done, confirmed in enumerate(Workers().map(self._confirm, blocks), 1):
+                found += confirmed
+                progress.update(done)
+        return found
+
+    def _propose(self, rows: Ids) -> Tensor:
+        features = self._features[rows]
+        features -= features.mean(0)
+        miniatures = self._miniatures
+        descriptions = [features, miniatures.layouts[rows], miniatures.ink_layouts[rows], miniatures.palettes[rows]]
+        pairs = torch.cat([neighbour_pairs(points.to(features.device), NEIGHBOURS) for points in descriptions])
+        shape = len(rows), len(rows)
+        distinct = np.unique(np.ravel_multi_index(tuple(pairs.numpy().T), shape))
+        return torch.from_numpy(rows[np.stack(np.unravel_index(distinct, shape), 1)])
+
+    def _confirm(self, pairs: Tensor) -> list[Pair]:
+        pairs, alignment = _line_up(self._miniatures.grey, pairs, self._format.white)
+        confirmed = []
+        for row, (first, second) in enumerate(self._ids[pairs.numpy()].tolist()):
+            try:
+                files = self._source.read(first), self._source.read(second)
+                similarity = _compare(*files, alignment.rows(slice(row, row + 1)), self._format)
+            except BadImage:  # it has gone bad since it was embedded
+                continue
+            if similarity is not None:
+                confirmed.append(Pair(first, second, similarity))
+        return confirmed
+
+
 def find_duplicates(encoder: ImageEncoder, source: Source, device: torch.device) -> tuple[list[Duplicate], int]:
     """The pairs of copies, and the number of images that could be read."""
     pixel_format = encoder.preprocessing.for_data(source).format
     ids, features = map_all(encoder, source, device, scoring_function(encoder, device))
-    miniatures = _read_miniatures(source, ids, pixel_format)
-    descriptions = [features - features.mean(0), miniatures.layouts, miniatures.ink_layouts, miniatures.palettes]
-    proposed = torch.cat([neighbour_pairs(points.to(device), NEIGHBOURS) for points in descriptions])
-    proposed = torch.from_numpy(np.unique(proposed.numpy(), axis=0))
-
-    def confirm(pairs: Tensor) -> list[tuple[int, int, float]]:
-        pairs, alignment = _line_up(miniatures.grey, pairs, pixel_format.white)
-        confirmed = []
-        for row, (first, second) in enumerate(ids[pairs.numpy()].tolist()):
-            try:
-                similarity = _compare(
-                    source.read(first), source.read(second), alignment.rows(slice(row, row + 1)), pixel_format
-                )
-            except BadImage:  # it has gone bad since it was embedded
-                continue
-            if similarity is not None:
-                confirmed.append((first, second, similarity))
-        return confirmed
-
-    found = []
-    blocks = proposed.split(BLOCK)
-    with Progress("comparing", len(blocks)) as progress:
-        for done, confirmed in enumerate(Workers().map(confirm, blocks), 1):
-            found += confirmed
-            progress.update(done)
+    found = CopyFinder(source, ids, features, pixel_format).pairs(np.arange(len(ids)))
     return _grouped(found, source), len(ids)
 
 
@@ -94,7 +122,7 @@ def _read_miniatures(source: Source, ids: Ids, pixel_format: PixelFormat) -> Min
     def read(image: int) -> Tensor:
         try:
             return resized(open_picture(source.read(image)), MINIATURE_SIDE, MINIATURE_SIDE, pixel_format)
-        except BadImage:  # `confirm` leaves it out
+        except BadImage:  # `_confirm` leaves it out
             return torch.zeros(pixel_format.channels, MINIATURE_SIDE, MINIATURE_SIDE)
 
     def describe(block: Tensor) -> Miniatures:
@@ -174,7 +202,7 @@ def _detail(grey: Tensor) -> Tensor:
     return grey - F.avg_pool2d(grey, DETAIL_SIDE, stride=1, padding=DETAIL_SIDE // 2, count_include_pad=False)
 
 
-def _grouped(found: list[tuple[int, int, float]], source: Source) -> list[Duplicate]:
+def _grouped(found: list[Pair], source: Source) -> list[Duplicate]:
     if not found:
         return []
     firsts, seconds, _ = zip(*found, strict=True)

@@ -52,11 +52,11 @@ def centre_batches(
     """(ids, views), without the bad files."""
     feed = ImageFeed.for_evaluation(source, encoder.preprocessing, device)
     with Progress("embedding", len(ids), shown=rank() == 0) as progress:
-        for done, (good, batch) in enumerate(feed.centres(batch_size, ids)):
+        for done, (good, batch) in enumerate(feed.centres(batch_size, ids), 1):
             if good.any():
                 kept = slice(None) if good.all() else torch.from_numpy(good)
                 yield batch.ids[kept], batch.stacks[0][kept]
-            progress.update(done * batch_size)
+            progress.update(min(done * batch_size, len(ids)))
 
 
 def at_size(encoder: ImageEncoder, size: int) -> ImageEncoder:
@@ -93,10 +93,12 @@ def feature_function(encoder: ImageEncoder, block: int | None = None) -> ViewFun
     return features
 
 
-def scoring_function(encoder: ImageEncoder, device: torch.device, block: int | None = None) -> ViewFunction:
+def scoring_function(
+    encoder: ImageEncoder, device: torch.device, block: int | None = None, cpu_bfloat16: bool = False
+) -> ViewFunction:
     """The same under autocast, on a GPU that has bfloat16. Deep images stay in float32, which keeps their levels."""
     features = feature_function(encoder, block)
-    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False) if device.type == "cuda" else cpu_bfloat16
     dtype = torch.bfloat16 if has_bfloat16 and encoder.preprocessing.format.bits == 8 else torch.float32
 
     def autocast_features(views: Tensor) -> Tensor:

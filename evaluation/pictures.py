@@ -9,9 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from ..pipelines.images.feed import ImageFeed
 from ..pipelines.images.preprocessing import Preprocessing
-from ..pipelines.order import Order
 
 GAP = 4
 SMALLEST_CELL = 96
@@ -49,11 +47,3 @@ def contact_sheet(columns: Sequence[NDArray[np.uint8]]) -> Image.Image:
         for row, pixels in enumerate(column):
             sheet.paste(enlarged(pixels, zoom), (left, GAP + row * row_height))
     return sheet
-
-
-def view_sheet(feed: ImageFeed, order: Order) -> Image.Image:
-    """The views of a run's first step, a row for each image, after the image as evaluation sees it."""
-    (batch,) = feed.batches(order, [0])
-    plain = ImageFeed.for_evaluation(feed.source, feed.preprocessing, feed.device)
-    ((_, centres),) = plain.centres(len(batch), batch.ids.cpu().numpy())
-    return contact_sheet([displayable(view, feed.preprocessing) for view in (*centres.views, *batch.views)])

@@ -19,7 +19,7 @@ def chosen(pictures=PHOTOS, machine=LAPTOP, **wishes):
 
 
 def test_choices_follow_the_data_the_hardware_and_the_time(monkeypatch):
-    monkeypatch.setattr(auto, "_is_at_hand", lambda network: True)
+    monkeypatch.setattr(auto, "is_at_hand", lambda network: True)
     assert chosen().items() >= {"backbone": RESNET.name, "teacher": DINOV2.name, "flip": 0, "minutes": 20}.items()
     assert [chosen(minutes=minutes)["size"] for minutes in (2, 20, 600)] == [64, 160, 224]
     assert chosen(Pictures(3000, 100, True), minutes=600)["size"] == 96
@@ -32,9 +32,9 @@ def test_choices_follow_the_data_the_hardware_and_the_time(monkeypatch):
 
 
 def test_offline_it_does_without_the_teacher_or_names_a_recipe(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(auto, "_is_at_hand", lambda network: network == RESNET)
+    monkeypatch.setattr(auto, "is_at_hand", lambda network: network == RESNET)
     assert chosen().items() >= {"backbone": RESNET.name, "teacher": None}.items()
-    monkeypatch.setattr(auto, "_is_at_hand", lambda network: False)
+    monkeypatch.setattr(auto, "is_at_hand", lambda network: False)
     assert "--recipe simclr-" in refusal("train", "--data", folder, "--out", tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
@@ -42,7 +42,7 @@ def test_offline_it_does_without_the_teacher_or_names_a_recipe(folder, tmp_path,
 def test_a_run_says_its_choices_and_resumes_with_them_on_another_machine(folder, tmp_path, monkeypatch, capsys):
     start = str(train("simclr", folder, tmp_path / "start", steps=2))
     monkeypatch.setattr(auto, "DINOV2", Network(start, 0.1, (32,)))
-    monkeypatch.setattr(auto, "_is_at_hand", lambda network: True)
+    monkeypatch.setattr(auto, "is_at_hand", lambda network: True)
 
     def command(out):
         return api.train(data=folder, out=tmp_path / out, weights=start, steps=4, precision="fp32", compile=False)

@@ -29,8 +29,10 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--label-column", metavar="NAME", help="of a CSV or Parquet file that has several")
 
 
-def add_encoder(parser: argparse.ArgumentParser, images: bool = True) -> None:
-    parser.add_argument("encoder", metavar="RUN", help="a run, a weights file, or a public model's name")
+def add_encoder(parser: argparse.ArgumentParser, images: bool = True, default: str = "") -> None:
+    """`default` says what stands in for an encoder that may be left out."""
+    meaning = "a run, a weights file, or a public model's name" + (f" (default: {default})" if default else "")
+    parser.add_argument("encoder", nargs="?" if default else None, metavar="RUN", help=meaning)
     if images:
         parser.add_argument("--backbone", default="", metavar="NAME", help="for weights that viewmill did not write")
         parser.add_argument("--size", type=positive, metavar="PIXELS", help="of the images (default: as in training)")
