@@ -23,6 +23,7 @@ RUN_FILES = (
     "checkpoints",
     "backbone.safetensors",
     "best.safetensors",
+    "trained.safetensors",
     "bad-files.txt",
     "clusters.csv",
     "pictures.png",

@@ -40,6 +40,7 @@ class RunFolder:
         self.record: dict[str, Any] = {}
         self.listeners: list[Callable[[int, dict[str, float]], None]] = []  # get each step's numbers too
         self._first_step = 1
+        self._last_row: dict[str, Any] = {}  # of the metrics file
         self._open_files = ExitStack()
         self._refuse_foreign_files()
 
@@ -130,16 +131,25 @@ class RunFolder:
         write_text(self.path / RECORD_FILE, json.dumps(self.record, indent=1), is_run_file)
 
     def log(self, step: int, values: dict[str, Any]) -> None:
-        with self._logging(step, values), (self.path / METRICS_FILE).open("a") as file:
-            file.write(json.dumps({"step": step, **values}) + "\n")
+        row = {"step": step, **values}
+        with self._logging(step, values):
+            with (self.path / METRICS_FILE).open("a") as file:
+                file.write(_as_line(row))
+            self._last_row = row
 
     def add_scores(self, step: int, scores: dict[str, float]) -> None:
-        """To the step's row, so that each step has one."""
+        """To the step's row, so that each step has one. That is the last row, so the others need not be read."""
         with self._logging(step, scores):
-            self._rewrite_metrics([row | scores if row["step"] == step else row for row in read_metrics(self.path)])
+            if self._last_row.get("step") == step:
+                with (self.path / METRICS_FILE).open("r+b") as file:
+                    file.seek(-len(_as_line(self._last_row)), os.SEEK_END)
+                    file.write(_as_line(self._last_row | scores).encode())
+                    file.truncate()
+                self._last_row |= scores
 
     def _rewrite_metrics(self, rows: list[dict[str, Any]]) -> None:
-        write_text(self.path / METRICS_FILE, "".join(json.dumps(row) + "\n" for row in rows), is_run_file)
+        write_text(self.path / METRICS_FILE, "".join(map(_as_line, rows)), is_run_file)
+        self._last_row = rows[-1] if rows else {}
 
     @contextmanager
     def _logging(self, step: int, values: dict[str, Any]) -> Iterator[None]:
@@ -157,6 +167,10 @@ class RunFolder:
                 self.board.add_scalar(name, value, step)
         except (OSError, UserError) as error:
             say(f"Cannot log step {step}: {error}")
+
+
+def _as_line(row: dict[str, Any]) -> str:
+    return json.dumps(row) + "\n"  # ASCII, so its length is its size on the disk
 
 
 def _as_yaml(settings: object) -> str:

@@ -13,11 +13,12 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from support import QUICK, ROOT, assert_identical, final_state, picture, refusal, run_command, train
+from support import QUICK, ROOT, assert_identical, final_state, metrics, picture, refusal, run_command, train
 from viewmill import api
 from viewmill.common import files
 from viewmill.common.ownership import RUN_FILES, is_own_picture, is_run_folder, save_picture
 from viewmill.common.tensor_files import DamagedFile, read_tensors, write_tensors
+from viewmill.engine.run_folder import RunFolder
 from viewmill.engine.step import Stepper
 from viewmill.engine.tasks.images import ImageTask
 from viewmill.models.encoders.base import read_weights, saved_steps
@@ -289,3 +290,21 @@ def test_a_reader_that_leaves_early_causes_no_traceback():
     done = subprocess.run([sys.executable, "-c", script], stdout=writing, stderr=subprocess.PIPE)
     os.close(writing)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_scores_join_the_last_row_of_the_metrics_and_leave_the_others(tmp_path):
+    with RunFolder(tmp_path) as run:
+        run.log(1, {"loss": 2.5})
+        run.log(2, {"loss": 1.5, "alarm": "größer"})
+        run.add_scores(2, {"top1": 1 / 3})
+        run.add_scores(2, {"top1": 0.5})
+        run.add_scores(3, {"top1": 0.75})  # a step without a row
+        run.log(4, {"loss": 0.5})
+    second = {"step": 2, "loss": 1.5, "alarm": "größer", "top1": 0.5}
+    assert metrics(tmp_path) == [{"step": 1, "loss": 2.5}, second, {"step": 4, "loss": 0.5}]
+
+
+def test_weights_that_a_run_might_replace_are_not_lost(tmp_path):
+    (tmp_path / "trained.safetensors").write_text("mine")
+    with pytest.raises(api.UserError, match=r"trained\.safetensors, which would be lost"):
+        RunFolder(tmp_path)
