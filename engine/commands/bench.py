@@ -3,18 +3,15 @@
 import argparse
 
 from ...common.errors import UserError
-from .options import add_json, parse_settings, show
-
-RECIPE = "simclr-imagenet"
+from .image_options import add_paths
+from .options import add_json, add_recipe, parse_settings, show
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data", required=True, action="append", metavar="PATH", help="may be given several times")
-    parser.add_argument("--recipe", default=RECIPE, metavar="NAME|FILE", help=f"whose views are made ({RECIPE})")
+    add_paths(parser, "--data", "the images")
+    add_recipe(parser, default="simclr-imagenet")
     parser.add_argument("--seconds", type=float, default=2.0, help="for which each is timed (2)")
     add_json(parser)
-    parser.set_defaults(settings=[])
-    parser.epilog = "Any key of the recipe can be set too, such as --loading.threads 4."
 
 
 def run(options: argparse.Namespace) -> None:
@@ -26,7 +23,7 @@ def run(options: argparse.Namespace) -> None:
 
     if not 0 < options.seconds <= 3600:
         raise UserError("--seconds must be above 0, and at most 3600.")
-    config, _ = load_config(options.recipe, parse_settings(options.settings))
+    config, _ = load_config(options.recipe, {"data": options.data} | parse_settings(options.settings))
     if not isinstance(config, ImageConfig):
         raise UserError(f"{options.recipe} is not a recipe for images.")
     allow_triton(config.triton)

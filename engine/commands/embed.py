@@ -3,12 +3,13 @@
 import argparse
 from pathlib import Path
 
+from .image_options import add_paths
 from .options import add_encoder, open_encoder
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     add_encoder(parser)
-    parser.add_argument("--data", type=Path, required=True, action="append", metavar="PATH", help="may be repeated")
+    add_paths(parser, "--data", "what to embed")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz")
     parser.add_argument("--block", type=int, help="pool this block, counted from 1, instead of the output")
 

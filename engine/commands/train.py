@@ -4,6 +4,7 @@ import argparse
 import os
 import time
 
+from ...common.errors import UserError
 from .options import add_recipe, parse_settings
 
 COMMON_SETTINGS = {
@@ -16,8 +17,12 @@ COMMON_SETTINGS = {
     "image_size": ("PIXELS", "of the largest view; the other views keep their proportion"),
     "backbone": ("NAME", "small, resnet18-cifar, a torchvision ResNet or a timm model"),
     "weights": ("NAME|PATH", "start from a public model, a run or a weights file"),
+    "teacher": ("NAME|PATH", "a model to learn from, given as for --weights"),
 }
-SWITCHES = {"--dry-run": "dry_run", "--profile": "monitor.profile"}
+SWITCHES = {
+    "dry_run": ("--dry-run", "say how much memory and time the run needs, and keep nothing"),
+    "monitor.profile": ("--profile", "write a profiler trace of three early steps"),
+}
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,18 +30,19 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", action="append", metavar="PATH", help="a folder, a list or a pack; may be repeated")
     for key, (value, meaning) in COMMON_SETTINGS.items():
         parser.add_argument(f"--{key.replace('_', '-')}", metavar=value, help=meaning)
-    for flag, key in SWITCHES.items():
-        parser.add_argument(flag, dest=key, nargs="?", const=True, help=argparse.SUPPRESS)
-    parser.epilog = f"--dry-run says how much memory and time the run needs, and keeps nothing. {parser.epilog}"
+    for key, (flag, meaning) in SWITCHES.items():
+        parser.add_argument(flag, dest=key, nargs="?", const=True, metavar="true|false", help=meaning)
 
 
 def run(options: argparse.Namespace) -> None:
     started = time.monotonic()
     parent = os.getppid()  # before the slow imports, during which a launcher may die
     settings = parse_settings(options.settings)
-    for key in ("data", *COMMON_SETTINGS, *SWITCHES.values()):
+    for key in ("data", *COMMON_SETTINGS, *SWITCHES):
         if getattr(options, key) is not None:
             settings[key] = getattr(options, key)
+    if options.recipe == "auto" and not (options.out or options.dry_run):  # before `auto` downloads its models
+        raise UserError("--out is required.")
 
     import torch.distributed as dist
 
