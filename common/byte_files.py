@@ -15,7 +15,7 @@ from typing import BinaryIO
 from typing_extensions import Buffer
 
 from .download_cache import SEGMENT_BYTES, download_cache
-from .errors import UserError
+from .errors import UserError, cannot_read
 from .urls import ObjectInfo, Url
 
 HEADER_BUFFER = 2**13  # for hopping from header to header, without fetching what lies between
@@ -65,7 +65,7 @@ class LocalFile(ByteFile):
             with io.FileIO(self._location) as file:
                 return os.pread(file.fileno(), size, offset)
         except OSError as error:
-            raise UserError(f"Cannot read {self.path}: {error.strerror}.") from error
+            raise cannot_read(self.path, error) from error
 
 
 class RemoteFile(ByteFile):

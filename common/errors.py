@@ -8,6 +8,11 @@ class UserError(Exception):
     """Something the user can put right. The message names the cause."""
 
 
+def cannot_read(path: object, error: Exception) -> UserError:
+    """The system's own errors repeat the path, so only their reason is given."""
+    return UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.")
+
+
 def import_extra(module: str, install: str) -> ModuleType:
     """Import an optional library, or say which command installs it."""
     try:

@@ -73,7 +73,7 @@ def write_text(path: Path, text: str, is_ours: Proof | None = None) -> None:
 
 def deliver(places: Mapping[Path, Path]) -> list[Path]:
     """Copy each file to its place. None appears until all are copied, so a failed delivery can be repeated."""
-    missing = {source: place for source, place in places.items() if not _is_copy(source, place)}
+    missing = {source: place for source, place in places.items() if not is_copy(source, place)}
     for place in (missing or places).values():
         refuse_existing(place)
     with ExitStack() as copies:
@@ -82,7 +82,7 @@ def deliver(places: Mapping[Path, Path]) -> list[Path]:
     return list(places.values())
 
 
-def _is_copy(source: Path, place: Path) -> bool:
+def is_copy(source: Path, place: Path) -> bool:
     return place.is_file() and filecmp.cmp(source, place, shallow=False)
 
 

@@ -1,6 +1,5 @@
 """How much memory a device has left for this process, and how much the process has used."""
 
-import os
 import resource
 import sys
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ import psutil
 import torch
 
 from .cgroups import group_folders
+from .workers import local_ranks
 
 GIB = 2**30
 CARD_SHARE = 0.85  # of what is free; the rest is for cuDNN's workspaces and for fragmentation
@@ -51,8 +51,7 @@ def spare_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return int(CARD_SHARE * (torch.cuda.mem_get_info(device)[0] + cached))
     shared = [HOST_SHARE * psutil.virtual_memory().available, *(CAP_SHARE * room for room in _container_room())]
-    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return int(min([min(shared) / processes, *(CAP_SHARE * room for room in _ulimit_room())]))
+    return int(min([min(shared) / local_ranks(), *(CAP_SHARE * room for room in _ulimit_room())]))
 
 
 def used_memory(device: torch.device) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PosixPath
 from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
-from .errors import UserError, import_extra
+from .errors import UserError
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -75,8 +75,10 @@ class Url(PosixPath):
         return ObjectInfo(size, next((str(info[field]) for field in VERSION_FIELDS if field in info), ""))
 
     def _request(self, request: Callable[["AbstractFileSystem", str], Result]) -> Result:
+        import fsspec  # slow to import, and local paths do not need it
+
         try:
-            store, path = import_extra("fsspec", "pip install fsspec").url_to_fs(str(self))
+            store, path = fsspec.url_to_fs(str(self))
         except (ImportError, ValueError) as error:  # fsspec names the package that a scheme needs
             raise UserError(f"Cannot read {self}: {error}.") from error
         waits = list(RETRY_SECONDS)

@@ -18,12 +18,18 @@ Result = TypeVar("Result")
 TASKS_PER_THREAD = 2  # few enough to be cheap, enough to even out large and small pictures
 
 
+def local_ranks() -> int:
+    """The processes of this launch that share the machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def usable_cores() -> int:
     """This process's share of the cores that it may run on, within any container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if quota := cpu_quota():
+    quota = cpu_quota()
+    if quota:
         cores = min(cores, math.ceil(quota))
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return max(1, cores // local_ranks())
 
 
 class _Pool:

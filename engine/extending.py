@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from ..common.errors import UserError
-from ..common.files import replacing
+from ..common.files import is_copy, replacing
 from ..common.progress import say
 from ..models.encoders.base import WEIGHTS_FILE
 from .checkpoints import Checkpoint, read_latest
@@ -55,7 +55,7 @@ def extend(asked: Config, earlier: RunRecord) -> None:
 
 def keep_result(run: Path, earlier: RunRecord, step: int, samples: int) -> None:
     kept = earlier_weights(run, step)
-    if not (kept.is_file() and kept.read_bytes() == (run / WEIGHTS_FILE).read_bytes()):  # an earlier try's copy
+    if not is_copy(run / WEIGHTS_FILE, kept):  # an earlier try may have made it
         with replacing(kept) as partial:
             shutil.copyfile(run / WEIGHTS_FILE, partial)
     say(f"Training {run} further. Its result so far is kept in {kept}.")

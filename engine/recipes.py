@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from ..common.errors import UserError
+from ..common.errors import UserError, cannot_read
 
 BUILT_IN = Path(str(resources.files("viewmill.recipes"))).resolve()
 MOST_VALUES = 10_000  # YAML's aliases let a few lines stand for billions
@@ -100,7 +100,7 @@ def read_recipe(name: str | Path, beside: Path = Path(), above: tuple[Path, ...]
     try:
         lines = parse_yaml(path.read_bytes(), str(path))
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        raise cannot_read(path, error) from error
     if not isinstance(lines, dict):
         raise UserError(f"{path} must hold `key: value` lines.")
     bases = lines.pop("base", [])

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...common.errors import UserError
+from ...common.errors import UserError, cannot_read
 from ...common.ragged import Ragged, offsets_of
 from ..tables.account import Account, Numbers
 from ..tables.files import READ_ERRORS, File
@@ -109,7 +109,7 @@ def _opened(path: Path) -> File:
     try:
         inside = zipfile.Path(path)
     except (*READ_ERRORS, ValueError) as error:
-        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+        raise cannot_read(path, error) from error
     while inside.is_dir():
         entries = [entry for entry in inside.iterdir() if not entry.name.startswith((".", "__MACOSX"))]
         if len(entries) != 1:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from ...common.errors import UserError
+from ...common.errors import UserError, cannot_read
 from ...common.files import Proof, replacing
 from .words import NUMBER
 
@@ -44,7 +44,7 @@ def read_text(path: File) -> str:
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except READ_ERRORS as error:
-        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+        raise cannot_read(path, error) from error
 
 
 @contextmanager
