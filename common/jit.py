@@ -24,5 +24,6 @@ brief_kernel = jit(nogil=False)
 # The compiler may reorder sums, and assumes that there is no NaN.
 fast_kernel = jit(fastmath=True, error_model="numpy")
 # Without Numba's runtime, slicing an array costs no atomic reference count. Such a function cannot allocate.
-inner_kernel = jit(fastmath=True, error_model="numpy", _nrt=False)
+# Only other kernels can call it, which saves compiling its wrappers.
+inner_kernel = jit(fastmath=True, error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 inline = njit(inline="always")

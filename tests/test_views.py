@@ -233,3 +233,24 @@ def test_new_boxes_and_sizes_compile_nothing(folder):
     compiled = len(cpu.colour_views.signatures)
     list(open_feed(folder, [View(size=19, count=3, **STRONG)], device=CPU).batches(Order(64, 7, 1), range(4)))
     assert len(cpu.colour_views.signatures) == compiled
+
+
+@pytest.mark.parametrize("size", [(9, 16), (12, 48), (35, 41)])
+@pytest.mark.parametrize("sigma", [(0.1, 2.0), (2.0, 5.0)])
+def test_the_cpu_chain_matches_kornia_for_whole_vectors_and_every_radius(size, sigma):
+    view = View(size=size, vertical_flip=0.5, **{**STRONG, "blur": {"p": 0.8, "sigma": sigma}})
+    crops = noise(40, size[1])[:, : size[0]].contiguous()
+    rows = rows_for(view, 40, size[1])
+    fused, portable = (augment(view, crops, rows, CPU, backend) for backend in ("fused", "kornia"))
+    torch.testing.assert_close(fused, portable, atol=1e-3, rtol=0)
+
+
+def test_any_turn_of_the_hue_matches_torchvision_where_channels_tie():
+    crops = torch.cartesian_prod(*[torch.tensor([0, 90, 200, 255], dtype=torch.uint8)] * 3).view(1, 8, 8, 3)
+    turns = np.linspace(-0.5, 0.5, 37)
+    rows = np.zeros((len(turns), colours.COLUMNS), np.float32)
+    rows[:, colours.OPERATIONS] = colours.HUE
+    rows[:, colours.AMOUNTS] = turns
+    expected = torch.stack([with_torchvision(crops[0], row, 0) for row in rows])
+    views = augment(View(size=8), crops.repeat(len(turns), 1, 1, 1), rows, CPU)
+    torch.testing.assert_close(views, expected, atol=1e-5, rtol=0)

@@ -1,133 +1,130 @@
-"""Explicit SIMD for Numba kernels, for sums over filter taps, which LLVM does not vectorise unaided.
+"""Explicit SIMD for Numba kernels, for the loops that LLVM does not vectorise well unaided.
 
-A value of `Lanes(n)` is n float32 in registers. LLVM maps it onto whatever vectors the processor has.
-Positions count elements from the start of a contiguous array, and are not checked.
+A function marked `@vector_code` is traced: it runs as Python while a kernel is compiled, and what it does to its
+`Vector`s and `Memory`s becomes part of that kernel. So Python's loops are unrolled, and `loop` and `cases` make the
+kernel's own. LLVM maps the vectors onto whatever registers the processor has.
 """
 
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
-from numpy.typing import NDArray
+from numba.extending import intrinsic
+from numba.np.numpy_support import as_dtype
 
-from ...common.jit import inline
+from .vectors import Vector, vector_type
 
-WIDE = 32
-DOUBLE = 64
-
-
-class Lanes(types.Type):
-    def __init__(self, count: int) -> None:
-        self.count = count
-        self.vector = ir.VectorType(ir.FloatType(), count)
-        super().__init__(f"Lanes({count})")
+CACHE_LINE = 64  # bytes
 
 
-@register_model(Lanes)
-class _LanesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, lanes: Lanes) -> None:
-        super().__init__(manager, lanes, lanes.vector)
+class Memory:
+    """A contiguous array. Positions count elements from its start, and are not checked."""
 
+    def __init__(self, builder: ir.IRBuilder, data: ir.Value, dtype: np.dtype[Any]) -> None:
+        self.builder = builder
+        self.dtype = dtype
+        self._data = data
 
-def _pointer(context: Any, builder: Any, array_type: Any, array: Any, position: Any, count: int) -> Any:
-    data = context.make_array(array_type)(context, builder, array).data
-    vector = ir.VectorType(context.get_data_type(array_type.dtype), count)
-    return builder.bitcast(builder.gep(data, [position]), vector.as_pointer())
+    def load(self, position: Vector | int, lanes: int) -> Vector:
+        return Vector(self.builder, self.builder.load(self._pointer(position, lanes), align=1), self.dtype)
 
+    def store(self, position: Vector | int, values: Vector) -> None:
+        self.builder.store(values.astype(self.dtype).value, self._pointer(position, len(values)), align=1)
 
-@intrinsic(prefer_literal=True)
-def zeros(_: Any, count: Any) -> Any:
-    lanes = Lanes(count.literal_value)
-    return lanes(count), lambda *_: ir.Constant(lanes.vector, None)
+    def stream(self, position: Vector, values: Vector) -> None:
+        """Store whole cache lines past the caches, which spares reading them first. The kernel must then `fence`."""
+        store = self.builder.store(values.value, self._pointer(position, len(values)), align=CACHE_LINE)
+        store.set_metadata("nontemporal", self.builder.module.add_metadata([cgutils.int32_t(1)]))
 
-
-@intrinsic
-def add_weighted(_: Any, total: Any, weight: Any, array: Any, position: Any) -> Any:
-    """total + weight × array[position : position + n], for float32 or unsigned integers."""
-
-    def build(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        values = builder.load(_pointer(context, builder, array, arguments[2], arguments[3], total.count), align=1)
-        if array.dtype != types.float32:
-            values = builder.uitofp(values, total.vector)
-        first = builder.insert_element(ir.Constant(total.vector, None), arguments[1], cgutils.int32_t(0))
-        spread = ir.Constant(ir.VectorType(cgutils.int32_t, total.count), None)
-        product = builder.fmul(builder.shuffle_vector(first, first, spread), values, flags=["contract"])
-        return builder.fadd(arguments[0], product, flags=["contract"])
-
-    return total(total, types.float32, array, types.intp), build
-
-
-@intrinsic
-def store(_: Any, array: Any, position: Any, values: Any) -> Any:
-    def build(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        builder.store(
-            arguments[2], _pointer(context, builder, array, arguments[0], arguments[1], values.count), align=1
-        )
-
-    return types.void(array, types.intp, values), build
-
-
-@intrinsic
-def copy_four(_: Any, source: Any, start: Any, target: Any, position: Any) -> Any:
-    """target[position : position + 4] = source[start : start + 4], as one load and one store."""
-
-    def build(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        values = builder.load(_pointer(context, builder, source, arguments[0], arguments[1], 4), align=1)
-        builder.store(values, _pointer(context, builder, target, arguments[2], arguments[3], 4), align=1)
-
-    return types.void(source, types.intp, target, types.intp), build
-
-
-@intrinsic
-def prefetch(_: Any, array: Any, position: Any) -> Any:
-    """Ask for the cache line at `position`. Past the array's end it does nothing."""
-
-    def build(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        address = builder.bitcast(_pointer(context, builder, array, arguments[0], arguments[1], 1), cgutils.voidptr_t)
+    def prefetch(self, position: Vector) -> None:
+        """Ask for the cache line at `position`. Past the array's end it does nothing."""
+        address = self.builder.bitcast(self._pointer(position, 1), cgutils.voidptr_t)
         signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
-        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        builder.call(function, [address, *map(cgutils.int32_t, (1, 3, 1))])  # for writing, keep it near, data
+        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
+        self.builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])  # for reading, keep it near, data
 
-    return types.void(array, types.intp), build
-
-
-@inline
-def blend_runs(
-    source: NDArray[Any],
-    starts: NDArray[np.int64],
-    weights: NDArray[np.float32],
-    length: int,
-    out: NDArray[np.float32],
-    out_start: int,
-) -> None:
-    """out[out_start + i] = Σ weights[t] × source[starts[t] + i], for i below `length`. Arrays are flat."""
-    if length < WIDE:
-        for i in range(length):
-            single = np.float32(0)
-            for tap in range(len(starts)):
-                single += weights[tap] * np.float32(source[starts[tap] + i])
-            out[out_start + i] = single
-    else:
-        # Several sums in flight hide the latency of each.
-        bulk = length // DOUBLE * DOUBLE
-        for i in range(0, bulk, DOUBLE):
-            double = zeros(DOUBLE)
-            for tap in range(len(starts)):
-                double = add_weighted(double, weights[tap], source, starts[tap] + i)
-            store(out, out_start + i, double)
-        for block in range(bulk, length, WIDE):
-            i = min(block, length - WIDE)  # the last block overlaps its neighbour, so as not to overrun
-            total = zeros(WIDE)
-            for tap in range(len(starts)):
-                total = add_weighted(total, weights[tap], source, starts[tap] + i)
-            store(out, out_start + i, total)
+    def _pointer(self, position: Vector | int, lanes: int) -> ir.Value:
+        offset = position.scalar if isinstance(position, Vector) else cgutils.intp_t(position)
+        element = self.builder.gep(self._data, [offset])
+        return self.builder.bitcast(element, vector_type(self.dtype, lanes).as_pointer())
 
 
-@inline
-def prefetch_run(array: NDArray[Any], start: int, length: int) -> None:
+class Sum:
+    """A running total of float32 lanes."""
+
+    def __init__(self, builder: ir.IRBuilder, lanes: int) -> None:
+        self._builder = builder
+        self._slot = cgutils.alloca_once(builder, vector_type(np.dtype(np.float32), lanes), zfill=True)
+
+    @property
+    def total(self) -> Vector:
+        return Vector(self._builder, self._builder.load(self._slot), np.float32)
+
+    def add(self, values: Vector) -> None:
+        self._builder.store((self.total + values).value, self._slot)
+
+
+def loop(stop: Vector, step: Vector | int = 1) -> Iterator[Vector]:
+    """As `range(0, stop, step)`. The body is traced once, so only a `Sum` can carry a value to the next round."""
+    bounds = cgutils.intp_t(0), stop.scalar, stop.full_like(step).scalar
+    with cgutils.for_range_slice(stop.builder, *bounds) as (index, _):
+        yield Vector.of_scalar(stop.builder, index, np.int64)
+
+
+def blocks(length: Vector, lanes: int) -> Iterator[Vector]:
+    """Their starts, in a run of at least `lanes` values. The last overlaps its neighbour, so as not to overrun."""
+    for start in loop(length, lanes):
+        yield start.minimum(length - lanes)
+
+
+def cases(number: Vector, numbers: range) -> Iterator[int]:
+    """The body is traced for each of `numbers`, and the kernel runs the one that is nearest to `number`."""
+    chosen = number.astype(np.int64).clip(numbers[0], numbers[-1]).scalar
+    for case in numbers:
+        with number.builder.if_then(number.builder.icmp_signed("==", chosen, cgutils.intp_t(case))):
+            yield case
+
+
+def _traced(context: Any, builder: ir.IRBuilder, kind: types.Type, value: ir.Value) -> Vector | Memory:
+    if isinstance(kind, types.Array):
+        if kind.layout != "C":
+            raise TypeError("Vector code takes contiguous arrays.")
+        return Memory(builder, context.make_array(kind)(context, builder, value).data, as_dtype(kind.dtype))
+    if isinstance(kind, types.Boolean):
+        return Vector.of_scalar(builder, builder.zext(value, cgutils.intp_t), np.int64)
+    return Vector.of_scalar(builder, value, as_dtype(kind))
+
+
+def vector_code(function: Callable[..., Vector | None]) -> Any:
+    """Make `function` callable from kernels. It gives nothing or one float32."""
+    declared = inspect.signature(function)
+    result_type = types.void if declared.return_annotation is None else types.float32
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        result = function(*(_traced(context, builder, *each) for each in zip(signature.args, values, strict=True)))
+        return context.get_dummy_value() if result is None else result.scalar
+
+    def infer(_: Any, *given: types.Type) -> Any:
+        return result_type(*map(types.unliteral, given)), build
+
+    typing_context = inspect.Parameter("_", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    infer.__signature__ = inspect.Signature([typing_context, *declared.parameters.values()])  # type: ignore[attr-defined]
+    infer.__name__ = function.__name__
+    return intrinsic(infer)
+
+
+@vector_code
+def fence(array: Memory) -> None:
+    """Show other threads what was streamed to the array."""
+    array.builder.fence("seq_cst")
+
+
+@vector_code
+def prefetch_run(array: Memory, start: Vector, length: Vector) -> None:
     """Fetch what is needed next while the arithmetic runs. Waiting for memory would take a third of the time."""
-    for position in range(start, start + length, 64 // array.itemsize):
-        prefetch(array, position)
+    for position in loop(length, CACHE_LINE // array.dtype.itemsize):
+        array.prefetch(start + position)

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from ....common.jit import inline, inner_kernel
 from ..colours import FLIP, TURNS, VERTICAL_FLIP
-from ..simd import copy_four, prefetch_run
+from ..simd import Memory, prefetch_run, vector_code
+from ..vectors import Vector
 
 BAND_ROWS = 32  # a column of this many rows stays in the L1 cache, whatever the width
 
@@ -26,6 +27,11 @@ def mirrorings(row: NDArray[np.float32]) -> tuple[bool, bool]:
     return across != (turns >= 2), down != (1 <= turns <= 2)
 
 
+@vector_code
+def _copy_four(source: Memory, start: Vector, target: Memory, position: Vector) -> None:
+    target.store(position, source.load(start, 4))
+
+
 @inner_kernel
 def transpose(pixels: NDArray[Any], side: int, channels: int, out: NDArray[Any]) -> None:
     """Of a square of interleaved pixels. Both arrays are flat."""
@@ -39,7 +45,7 @@ def transpose(pixels: NDArray[Any], side: int, channels: int, out: NDArray[Any])
             column = x * channels
             line = x * pitch
             for y in range(top, quick_until):
-                copy_four(pixels, y * pitch + column, out, line + 3 * y)
+                _copy_four(pixels, y * pitch + column, out, line + 3 * y)
             for y in range(quick_until, bottom):
                 for channel in range(channels):
                     out[np.uint64(line + y * channels + channel)] = pixels[np.uint64(y * pitch + column + channel)]

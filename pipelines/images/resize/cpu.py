@@ -6,10 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....common.jit import fast_kernel
-from ..simd import add_weighted, blend_runs, store, zeros
-
-ROWS = 4
-BANDS = 4  # channels blended by one instruction
+from .blends import BANDS, ROWS, blend_columns, blend_rows, round_run
 
 
 @fast_kernel
@@ -52,44 +49,34 @@ def resize_box(picture: NDArray[Any], box: NDArray[np.float32], out: NDArray[Any
     # The padding takes the reads of weightless taps and the writes of unused lanes.
     pitch = run + taps * channels + BANDS
     out_pitch = out_run + BANDS
-    tall = np.zeros(ROWS * pitch, np.float32)
-    small = np.empty(ROWS * out_pitch, np.float32)
-    starts = np.empty(row_weights.shape[1], np.int64)
-    source = picture.reshape(-1)
-    target = out.reshape(-1)
+    tall = np.zeros((ROWS, pitch), np.float32)
+    small = np.empty((ROWS, out_pitch), np.float32)
+    for x in range(out_width):
+        lefts[x] = (lefts[x] - left) * channels
+    reach = column_weights.shape[1]
 
     for top in range(0, out_height, ROWS):
         rows = min(ROWS, out_height - top)
         for row in range(rows):
             y = top + row
-            for tap in range(row_counts[y]):
-                starts[tap] = ((tops[y] + tap) * width + left) * channels
-            blend_runs(source, starts[: row_counts[y]], row_weights[y], run, tall, row * pitch)
+            start = (tops[y] * width + left) * channels
+            blend_rows(picture, start, width * channels, row_weights[y], row_counts[y], tall[row], run)
         # The last, partial group of bands goes first, so that full groups overwrite its unused lanes.
         for band in range((channels - 1) // BANDS * BANDS, -1, -BANDS):
-            for x in range(out_width):
-                at = (lefts[x] - left) * channels + band
-                a = zeros(BANDS)
-                b = zeros(BANDS)
-                c = zeros(BANDS)
-                d = zeros(BANDS)
-                for tap in range(taps):
-                    weight = column_weights[x, tap]
-                    a = add_weighted(a, weight, tall, at)
-                    b = add_weighted(b, weight, tall, at + pitch)
-                    c = add_weighted(c, weight, tall, at + 2 * pitch)
-                    d = add_weighted(d, weight, tall, at + 3 * pitch)
-                    at += channels
-                at = x * channels + band
-                store(small, at, a)
-                store(small, at + out_pitch, b)
-                store(small, at + 2 * out_pitch, c)
-                store(small, at + 3 * out_pitch, d)
+            blend_columns(
+                tall[0, band:],
+                pitch,
+                lefts,
+                channels,
+                column_weights,
+                reach,
+                taps,
+                small[0, band:],
+                out_pitch,
+                out_width,
+            )
         for row in range(rows):
-            exact = small[row * out_pitch :]
-            rounded = target[(top + row) * out_run :]
-            for i in range(out_run):
-                rounded[i] = np.int32(exact[i] + np.float32(0.5))
+            round_run(small[row], out[top + row], out_run)
 
 
 @fast_kernel
