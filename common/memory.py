@@ -1,9 +1,11 @@
 """How much memory a device has left for this process, and how much the process has used."""
 
+import re
 import resource
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import torch
@@ -62,7 +64,9 @@ def peak_memory(device: torch.device) -> int:
     """The most that the process has held: in tensors on a GPU, and in resident pages on the host."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if sys.platform == "linux":  # there, getrusage also counts the peak of the process that started this one
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes on macOS
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -23,6 +23,7 @@ HOST = torch.device("cpu")
 SMALLEST_CHUNK = 2  # samples
 SMALLEST_GOOD_CHUNK = 8  # smaller ones are slow, and give batch norm poor statistics
 SMALLEST_LOWERED_BATCH = 64
+LOADED_LATER = GIB // 4  # on the host: libraries and compiled kernels that the first steps bring in
 WITHOUT_GRADIENTS = 8  # a pass without gradients takes about this many times less memory
 
 
@@ -33,7 +34,7 @@ class Memory(NamedTuple):
 
     @classmethod
     def of(cls, device: torch.device, limit_in_gib: float | None) -> "Memory":
-        used = used_memory(device)
+        used = used_memory(device) + (LOADED_LATER if device.type == "cpu" else 0)
         spare = spare_memory(device) if limit_in_gib is None else int(limit_in_gib * GIB) - used
         return cls(used, spare, device.type == "cpu")
 

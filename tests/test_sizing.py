@@ -8,6 +8,7 @@ import subprocess
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -58,7 +59,7 @@ def test_a_pass_measured_on_two_samples_predicts_a_large_one_and_changes_nothing
     [
         ("simclr-imagenet", "resnet50", 96, 48, 1),
         ("byol-imagenet", "vit_tiny_patch16_224", 128, 48, 1),
-        ("moco-v2-cifar", "resnet18-cifar", 64, 160, 2),
+        ("moco-v2-cifar", "mobilenetv2_100", 128, 96, 2),
     ],
 )
 def test_the_estimate_is_within_a_quarter_of_the_measured_peak(tmp_path, recipe, backbone, size, batch_size, chunks):
@@ -69,8 +70,16 @@ def test_the_estimate_is_within_a_quarter_of_the_measured_peak(tmp_path, recipe,
     said = subprocess.run(map(str, command), capture_output=True, text=True, check=True).stderr
     estimate = float(re.search(r"Memory: about ([\d.]+) GiB", said)[1])
     peak = metrics(tmp_path / "run")[-1]["peak_memory_gib"]
-    assert peak > 1.8  # so that the step, and not the libraries, makes most of it
+    assert peak > 1.5  # so that the step, and not the libraries, makes most of it
     assert estimate == pytest.approx(peak, rel=0.25)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux passes a peak on")
+def test_the_peak_is_not_that_of_the_process_that_started_the_run():
+    np.ones(GIB, np.uint8)
+    program = "import torch; from viewmill.common.memory import peak_memory; print(peak_memory(torch.device('cpu')))"
+    own = int(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout)
+    assert 2**25 < own < GIB
 
 
 @pytest.mark.parametrize("recipe", [name for name in recipe_names() if "-cifar" in name or "-imagenet" in name])
