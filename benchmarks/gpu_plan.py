@@ -27,7 +27,7 @@ class Part(NamedTuple):
 PHOTOS = "images/photos.tar"
 CIFAR = "images/cifar10.tar.gz"
 PARTS = {
-    "train": Part(["main-job", "simclr-imagenet", "simclr-cifar"], ["wheels", PHOTOS, CIFAR]),
+    "train": Part(["main-job", "simclr-imagenet", "dinov2-imagenet", "simclr-cifar"], ["wheels", PHOTOS, CIFAR]),
     "kernels": Part(["tests", "colour", "losses", "swav-imagenet", "pipeline"], ["wheels", PHOTOS, "nvimagecodec"]),
     "accuracy": Part(
         ["cifar-200-epochs", "cuda-graph", "lewel", "graphs"], ["wheels", PHOTOS, CIFAR, "graphs", "interactions"]
@@ -65,6 +65,10 @@ def _groups(on_gpu: bool, scratch: Path) -> dict[str, list[Check]]:
         "main-job": [benchmark("main-job", 240, "gpu_main_job", *tiny)],
         "simclr-imagenet": training("simclr-imagenet", 180, OURS, LIGHTLY, READY, LIGHTLY_COMPILED),
         "simclr-cifar": training("simclr-cifar", 120, OURS, LIGHTLY, LIGHTLY_COMPILED),
+        "dinov2-imagenet": [
+            benchmark(f"dinov2-imagenet: {name}", 180, "vit_speed", "--cases", "loop", "--contenders", name)
+            for name in (OURS, LIGHTLY, LIGHTLY_COMPILED)
+        ],
         "tests": [Check("tests", tests, 180, needs_data=False)],
         "colour": [benchmark("colour", 60, "pipeline", "--cases", "colour chain", *quick)],
         "losses": [benchmark(case, 60, "losses", "--cases", case, *quick) for case in (QUEUE, SINKHORN)],
@@ -137,6 +141,7 @@ def _resnet50_targets(case: str) -> list[Target]:
 TARGETS = [
     *_resnet50_targets("simclr-imagenet"),
     *_resnet50_targets("swav-imagenet"),
+    _over_lightly("dinov2-imagenet", 2),
     _over_lightly("simclr-cifar", 3),
     Target(
         f"simclr-cifar: {GRAPHED}",

@@ -1,5 +1,5 @@
 base: parts/tiny-vit
-epochs: 6
+epochs: 4
 method:
   name: dinov2
   prototypes: 256

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from held_support import HELD_METHODS, train_held
 from support import METHODS, TINY_VIT, train
-from viewmill.common.collectives import gather, own_rows, rank
+from viewmill.common.collectives import gather, own_rows, rank, ranks
 from viewmill.engine.step import Stepper
 from viewmill.methods import ops
 
@@ -22,6 +22,7 @@ CASES = {name: (name, {}) for name in METHODS} | {
     "cached": ("simclr", {"chunks": 2}),  # a chunk for each view, whose norms then span the ranks
     "cached and compiled": ("simclr", {"chunks": 2, "compile": True}),
     "adapters": ("adapt with a teacher", {"weights": TINY_VIT}),
+    "dinov2 adapters": ("dinov2", {"weights": TINY_VIT, "backbone": "", "views.local": {"size": 16, "count": 2}}),
     "heads first": ("simclr", {"weights": "simclr"}),
 }
 
@@ -69,8 +70,14 @@ def record_all(data, held, out):
             own_rows(torch.tensor(reference["scores"])), reference["epsilon"].item(), reference["iterations"].item()
         )
     )
+    embeddings = torch.randn(12, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    own = own_rows(embeddings).requires_grad_()
+    torch.manual_seed(rank())  # the first rank's directions must count
+    score = ops.sigreg(own, 20)
+    gradient = gather(torch.autograd.grad(score, own)[0]) / ranks()  # as DDP would average it
     if rank() == 0:
         np.save(out / "codes.npy", codes.numpy())
+        save_file({"score": score.detach(), "gradient": gradient}, out / "sigreg.safetensors")
 
 
 if __name__ == "__main__":

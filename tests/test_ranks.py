@@ -51,6 +51,10 @@ def test_reference_sinkhorn_over_two_ranks(launches):
     )
 
 
+def test_sigreg_alone_is_equal_on_one_rank_and_on_two(launches):
+    assert_close(*(load_file(out / "sigreg.safetensors") for out in launches))
+
+
 def test_compiled_chunks_with_synchronised_norms_equal_eager_ones(launches):
     eager, compiled = (launches[1] / name for name in ("cached", "cached and compiled"))
     assert_close(final_state(eager), final_state(compiled))

@@ -1,6 +1,7 @@
 """What training does with a vision transformer: packing, skipping, dropping tokens, and layer-wise rates."""
 
 import json
+from functools import partial
 
 import pytest
 import timm
@@ -50,6 +51,19 @@ def test_the_fast_pass_equals_timms(options, packs, chunks):
         loss = sum(output.sin().sum() for output in outputs)
         results.append((outputs, torch.autograd.grad(loss, list(plain.parameters()))))
     assert_close(*results, atol=1e-5, rtol=1e-5)  # timm resizes its positions in float32
+
+
+def test_the_fast_pass_compiles_whole(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
+    plain = vit(drop_path_rate=0.5)
+    stacks, mask = (torch.randn(4, 3, 32, 32).double(), torch.randn(8, 3, 16, 16).double()), torch.rand(4, 16) < 0.4
+    outputs = []
+    for compiled in (False, True):
+        torch.manual_seed(0)
+        fast = TrainingViT(plain, compiled=compiled, packs_crops=True)
+        fast.dropped_share = 0.5
+        outputs.append(fast.multi_crop_features(stacks, mask))
+    assert_close(*outputs)
 
 
 def test_the_plain_products_equal_fused_attention_in_bfloat16():
