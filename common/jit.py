@@ -1,10 +1,32 @@
 """How viewmill's Numba kernels are compiled."""
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from numba import njit
+from numba.core import event
+
+from .progress import say
+
+
+class _CompilingNotice(event.Listener):
+    """A first run would otherwise seem to hang. Numba has no such event for a kernel that it finds in its cache."""
+
+    _is_said = False
+
+    def on_start(self, compiling: event.Event) -> None:
+        is_ours = str(compiling.data["dispatcher"].py_func.__module__).startswith("viewmill.")
+        if is_ours and not self._is_said and sys.stderr.isatty():
+            self._is_said = True
+            say("Compiling kernels for this processor. They are kept for later runs.")
+
+    def on_end(self, compiling: event.Event) -> None:
+        pass
+
+
+event.register("numba:compile", _CompilingNotice())
 
 
 def jit(nogil: bool = True, **options: Any) -> Callable[[Callable[..., Any]], Any]:

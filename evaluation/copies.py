@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ..common.workers import Workers
 from ..pipelines.images.colours import LUMA
-from ..pipelines.images.decode import Picture, open_picture
+from ..pipelines.images.decode import open_picture
+from ..pipelines.images.picture import Picture
 from ..pipelines.images.pixels import BadImage, PixelFormat
 from ..pipelines.images.resize.cpu import resize_box
 from ..pipelines.images.sources import Source

@@ -10,7 +10,7 @@ import torch
 
 from support import encoded, picture, run_command
 from viewmill.engine import loading_speed
-from viewmill.pipelines.images.decode import Picture
+from viewmill.pipelines.images.picture import Picture
 from viewmill.pipelines.images.survey import Statistics
 from viewmill.pipelines.images.usual_loading import TorchvisionViews
 from viewmill.pipelines.images.views import View

@@ -28,9 +28,9 @@ from support import (
 )
 from viewmill.common.errors import UserError
 from viewmill.pipelines.images import loaders
-from viewmill.pipelines.images.decode import Picture
 from viewmill.pipelines.images.loaders import resident
 from viewmill.pipelines.images.packing import Conversion, pack
+from viewmill.pipelines.images.picture import Picture
 from viewmill.pipelines.images.pixels import PixelFormat
 from viewmill.pipelines.images.plan import plan_step
 from viewmill.pipelines.images.sources import open_source
@@ -216,7 +216,7 @@ def test_abandoned_iterators_leave_threads_and_memory_flat(folder, tmp_path, loa
 def test_one_huge_picture_inflates_no_buffer(folder, tmp_path, loader):
     data = shutil.copytree(folder, tmp_path / "data")
     Image.new("L", (8200, 6100), 90).save(data / "huge.jpg")
-    feed = open_feed(data, VIEWS, loader, CPU, scratch=tmp_path, full_scale=True)
+    feed = open_feed(data, [View(size=24, area=(1, 1))], loader, CPU, scratch=tmp_path, full_scale=True)
     first_crops(feed, 2)
     tracemalloc.start()
     first_crops(feed)

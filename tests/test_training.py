@@ -38,8 +38,8 @@ from viewmill.engine.step import Stepper
 from viewmill.methods import Setup
 from viewmill.models.encoders.base import saved_steps
 from viewmill.pipelines.images.augment import Augment
-from viewmill.pipelines.images.decode import Picture
 from viewmill.pipelines.images.loaders import native
+from viewmill.pipelines.images.picture import Picture
 from viewmill.pipelines.images.sources import open_source
 from viewmill.pipelines.images.sources.folder import Files
 

@@ -114,3 +114,14 @@ def allowed_reduction(boxes: NDArray[np.float32], shapes: NDArray[np.int64]) -> 
     for view in range(len(boxes)):
         least = min(least, boxes[view, 2] / shapes[view, 1], boxes[view, 3] / shapes[view, 0])
     return least
+
+
+@brief_kernel
+def rows_needed(boxes: NDArray[np.float32], shapes: NDArray[np.int64], reduction: int) -> int:
+    """Of the full-size picture, from its top, if it is decoded at up to this reduction."""
+    lowest = 0.0
+    for view in range(len(boxes)):
+        top = boxes[view, 1]
+        height = boxes[view, 3]
+        lowest = max(lowest, top + height + height / shapes[view, 0] / 2)  # the filter reaches beyond the box
+    return math.ceil(lowest) + 4 * reduction  # and so does the decoder's own, which upsamples the chroma

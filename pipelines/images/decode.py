@@ -1,10 +1,11 @@
 """From a file's bytes to upright pixels, for every loader. The content decides the format, not the name."""
 
+import copy
 import io
 import struct
 import weakref
-from abc import ABC, abstractmethod
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -15,16 +16,19 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from ...common.errors import UserError
 from .exif import jpeg_orientation
 from .heif import is_heif, open_heif
-from .pixels import BadImage, PixelFormat, Pixels
+from .jpeg_markers import END_OF_IMAGE, single_scan_frame, with_height
+from .picture import MAX_PIXELS, Picture
+from .pixels import BadImage, Pixels
 from .stored import Alpha, Stored, Values
 
-MAX_PIXELS = 2**28  # a 200-megapixel phone photo fits
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 
 PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 PILLOW_DEEP_TYPES = {"I": np.int32, "F": np.float32}
 # These write straight into an array, which saves a sixth to a half of Pillow's time.
 DIRECT_DECODERS = {"PNG": "spng_decode", "WEBP": "webp_decode"}
+FEWEST_JPEG_ROWS = 64  # a block of 8 at the smallest scale, so that a part is decoded at the same scale as the whole
+FEWEST_SKIPPED_PIXELS = 6000  # decoding these takes about as long as stopping before them
 PNG_DEPTH_AT = 24
 PNG_HAS_COLOUR = 2  # a bit of the byte after the depth
 TIFF_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -54,56 +58,6 @@ def encode_raw(picture: Pixels | Stored) -> bytes:
     return header + values.tobytes()
 
 
-class Picture(ABC):
-    """A file of which only the header has been read. `height` and `width` are those of the upright picture."""
-
-    dtype: np.dtype[Any] = np.dtype(np.uint8)
-    alpha = Alpha.NONE  # of the band that the stored values have beyond `channels`
-    no_data: float | None = None
-
-    def __init__(self, data: bytes, height: int, width: int, channels: int, orientation: int = 1) -> None:
-        if not 0 < height * width * max(channels, 3) <= 3 * MAX_PIXELS:
-            raise BadImage(f"its size, {width}×{height}×{channels}, is outside the limit of {MAX_PIXELS:,} pixels")
-        self.data = data
-        self.channels = channels
-        self.orientation = orientation if orientation in range(1, 9) else 1
-        is_turned = self.orientation > 4
-        self.height = width if is_turned else height
-        self.width = height if is_turned else width
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return self.height, self.width, self.channels
-
-    @property
-    def bits(self) -> int:
-        """The depth in which it would train."""
-        return 8 if self.dtype == np.uint8 else 16
-
-    def decode(self, wanted: PixelFormat | None = None, reduction: float = 1) -> tuple[Pixels, int]:
-        """The pixels, and the factor by which they were shrunk, which is at most `reduction`."""
-        wanted = wanted or PixelFormat(self.channels, self.bits)
-        stored, factor = self.stored(wanted.channels, reduction)
-        return wanted.conform(stored), factor
-
-    def stored(self, wanted_channels: int | None = None, reduction: float = 1) -> tuple[Stored, int]:
-        """As `decode`, but the file's own values, in their own type."""
-        try:
-            values, factor = self._read(wanted_channels or self.channels, reduction)
-        except Exception as error:  # decoders report damage through many types
-            raise BadImage(str(error) or type(error).__name__) from error
-        if self.orientation > 4:
-            values = values.swapaxes(0, 1)
-        if self.orientation in (2, 3, 6, 7):
-            values = values[:, ::-1]
-        if self.orientation in (3, 4, 7, 8):
-            values = values[::-1]
-        return Stored(values, self.alpha, self.no_data), factor
-
-    @abstractmethod
-    def _read(self, wanted_channels: int, reduction: float) -> tuple[Values, int]: ...
-
-
 class Raw(Picture):
     """Uncompressed values, as packs hold them."""
 
@@ -129,6 +83,8 @@ class Raw(Picture):
 class Jpeg(Picture):
     """A grey or colour JPEG, through libjpeg-turbo, which frees the GIL and can decode at 1/2, 1/4 and 1/8."""
 
+    _is_part = False
+
     def __init__(self, data: bytes) -> None:
         height, width, space, _ = simplejpeg.decode_jpeg_header(data)
         if space in ("CMYK", "YCCK"):
@@ -142,17 +98,34 @@ class Jpeg(Picture):
     @property
     def is_plain(self) -> bool:
         """Upright and not cut short, so that any library's decoder gives the same picture."""
-        return self.orientation == 1 and self.data.endswith(b"\xff\xd9")
+        return self.orientation == 1 and self.data.endswith(END_OF_IMAGE)
+
+    def upper_part(self, rows: int) -> Picture:
+        rows = max(rows, FEWEST_JPEG_ROWS)
+        if self.orientation != 1 or (self.height - rows) * self.width < FEWEST_SKIPPED_PIXELS:
+            return self
+        frame = single_scan_frame(self.data)
+        if frame is None:
+            return self
+        part = copy.copy(self)
+        part.data = with_height(self.data, frame, rows)
+        part.height = rows
+        part._stored_size = rows, self.width
+        part._is_part = True
+        return part
 
     def _read(self, wanted_channels: int, reduction: float) -> tuple[Values, int]:
         space = "GRAY" if wanted_channels == 1 else "RGB"
         factor = 2 ** min(int(reduction).bit_length() - 1, 3) if reduction >= 2 else 1
+        # A blemish must not send a whole picture to Pillow, which does not shrink it, if its parts would be shrunk.
+        ignores_blemishes = self._is_part or (factor > 1 and single_scan_frame(self.data) is not None)
+        decode = partial(simplejpeg.decode_jpeg, self.data, space, strict=not ignores_blemishes)
         try:
             # The library picks the scale from the size asked for, which is ambiguous for tiny pictures.
             if factor == 1 or min(self._stored_size) < 8 * factor:
-                return simplejpeg.decode_jpeg(self.data, space), 1
+                return decode(), 1
             height, width = (-(-side // factor) for side in self._stored_size)
-            return simplejpeg.decode_jpeg(self.data, space, min_height=height, min_width=width), factor
+            return decode(min_height=height, min_width=width), factor
         except ValueError:
             # It stops at harmless blemishes too. Pillow accepts those and refuses real damage.
             return Common(self.data)._read(wanted_channels, 1)

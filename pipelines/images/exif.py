@@ -2,8 +2,9 @@
 
 import struct
 
+from .jpeg_markers import START_OF_SCAN, segments
+
 APP1 = 0xE1
-START_OF_SCAN = 0xDA
 EXIF_START = b"Exif\0\0"
 BYTE_ORDERS = {b"II*\0": "<", b"MM\0*": ">"}
 ORIENTATION_TAG = 0x0112
@@ -17,19 +18,18 @@ def jpeg_orientation(jpeg: bytes) -> int | None:
     """The EXIF orientation, which is 1 if there is none. None if the file is irregular, and needs a full parser."""
     exif = None
     mentions_orientation = False
-    at = 2
+    marker = None
     try:
-        while jpeg[at] == 0xFF and jpeg[at + 1] not in (START_OF_SCAN, 0xFF):
-            end = at + 2 + (jpeg[at + 2] << 8 | jpeg[at + 3])
-            if jpeg[at + 1] == APP1:
-                if not jpeg.startswith(EXIF_START, at + 4):
-                    mentions_orientation |= jpeg.find(b"tiff:Orientation", at, end) >= 0
-                elif exif is None:
-                    exif = memoryview(jpeg)[at + 4 + len(EXIF_START) : end]
-                else:
-                    return None
-            at = end
-        if jpeg[at + 1] != START_OF_SCAN:
+        for marker, start, end in segments(jpeg):
+            if marker != APP1:
+                continue
+            if not jpeg.startswith(EXIF_START, start):
+                mentions_orientation |= jpeg.find(b"tiff:Orientation", start, end) >= 0
+            elif exif is None:
+                exif = memoryview(jpeg)[start + len(EXIF_START) : end]
+            else:
+                return None
+        if marker != START_OF_SCAN:
             return None
         if exif is None:
             return 1

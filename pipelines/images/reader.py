@@ -9,7 +9,8 @@ from ...common.errors import UserError
 from ...common.progress import say
 from ...common.timing import StageTimer
 from ..randomness import Purpose, derived_seed
-from .decode import Picture, open_picture
+from .decode import open_picture
+from .picture import Picture
 from .pixels import BadImage, PixelFormat
 from .sources import Source
 from .strays import mention_stray

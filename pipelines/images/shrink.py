@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from .decode import Picture
+from .picture import Picture
 from .resize.cpu import resize_box
 from .stored import Stored, Values
 

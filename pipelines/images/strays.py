@@ -5,7 +5,7 @@ from collections import defaultdict
 from weakref import WeakKeyDictionary
 
 from ...common.progress import say
-from .decode import Picture
+from .picture import Picture
 from .pixels import PixelFormat, describe_pixels
 from .sources import Source
 

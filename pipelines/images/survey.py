@@ -14,7 +14,8 @@ from ...common.errors import UserError
 from ...common.progress import Progress
 from ...common.workers import Workers
 from ..randomness import sample_ids
-from .decode import Picture, open_picture
+from .decode import open_picture
+from .picture import Picture
 from .pixels import BadImage, PixelFormat, describe_pixels
 from .sources import UNLABELLED, Source
 from .stored import Stored

@@ -82,6 +82,12 @@ class PictureCache:
         shape = *SIZE.unpack_from(self._mapping, offset), self._format.channels
         return np.ndarray(shape, self._format.dtype, self._mapping, offset + SIZE.size), factor
 
+    def has_room(self, pixels: int) -> bool:
+        (used,) = NUMBER.unpack_from(self._mapping)
+        return (
+            self._is_writable and used + pixels * self._format.channels * self._format.dtype.itemsize <= self.capacity
+        )
+
     def put(self, image: int, size: tuple[int, int], reduction: int, pixels: Pixels, factor: int) -> None:
         if not self._is_writable or factor not in REDUCTIONS:
             return

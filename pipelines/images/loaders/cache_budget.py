@@ -10,6 +10,7 @@ import torch
 
 from ....common.errors import UserError
 from ....common.memory import GIB, spare_memory
+from ....common.workers import local_ranks
 from .base import Loader
 from .cache import index_bytes
 
@@ -29,14 +30,10 @@ class CacheBudget(NamedTuple):
 
     @property
     def memory_per_rank(self) -> int:
-        return self.capacity // _local_ranks() if self.takes_memory else 0
+        return self.capacity // local_ranks() if self.takes_memory else 0
 
     def describe(self) -> str:
         return f"up to {self.capacity / 2**20:,.0f} MiB of decoded images are kept in {self.folder or 'host memory'}"
-
-
-def _local_ranks() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _is_in_memory(folder: Path) -> bool:
@@ -60,7 +57,7 @@ def choose_budget(loader: Loader) -> CacheBudget | None:
     if takes_memory:
         usual_share = MEMORY_SHARE_ON_CPU if loader.device.type == "cpu" else MEMORY_SHARE_BESIDE_GPU
         share = 1 if settings.cache_gib else usual_share
-        limits.append(share * spare_memory(torch.device("cpu")) * _local_ranks())
+        limits.append(share * spare_memory(torch.device("cpu")) * local_ranks())
     if folder:
         share = LARGEST_DISK_SHARE if settings.cache_gib else USUAL_DISK_SHARE
         limits.append(share * shutil.disk_usage(folder).free)

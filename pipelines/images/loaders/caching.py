@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ....common.progress import say
 from ..boxes import crop_boxes
+from ..picture import Picture
 from ..plan import StepPlan
 from ..reader import Reader
 from ..views import Resolution
@@ -54,5 +55,11 @@ class CachingLoader(NativeLoader):
             if cached is not None:
                 return image, Decoded(size, boxes, *cached)
         served, decoded = super().decoded(image, rules, data)
-        self._cache.put(served, decoded.size, self.reduction(decoded.boxes), decoded.pixels, decoded.factor)
+        if decoded.is_whole:
+            self._cache.put(served, decoded.size, self.reduction(decoded.boxes), decoded.pixels, decoded.factor)
         return served, decoded
+
+    def _wanted_part(self, picture: Picture, boxes: NDArray[np.float32], reduction: int) -> Picture:
+        if self._cache is not None and self._cache.has_room(picture.height * picture.width // reduction**2):
+            return picture
+        return super()._wanted_part(picture, boxes, reduction)

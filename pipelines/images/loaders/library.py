@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from ....common.progress import say
 from ....common.workers import started_ahead
-from ..decode import Jpeg, Picture
+from ..decode import Jpeg
+from ..picture import Picture
 from ..pixels import RGB, Pixels
 from ..plan import StepPlan
 from ..reader import Reader

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....common.workers import started_ahead
-from ..boxes import crop_boxes
-from ..decode import Picture
+from ..boxes import crop_boxes, rows_needed
+from ..picture import Picture
 from ..pixels import Pixels
 from ..plan import StepPlan
 from ..resize.cpu import resize_views
@@ -23,6 +23,7 @@ class Decoded(NamedTuple):
     boxes: NDArray[np.float32]  # at that size
     pixels: Pixels
     factor: int  # by which the pixels are smaller
+    is_whole: bool = True  # if not, the pixels end below the lowest box
 
 
 class NativeLoader(Loader):
@@ -42,7 +43,7 @@ class NativeLoader(Loader):
         for place in range(first, stop):
             data = files[place] if files else None
             served, decoded = self.decoded(int(crops.plan.ids[place]), crops.plan.rules[place], data)
-            size, boxes, pixels, factor = decoded
+            size, boxes, pixels, factor, _ = decoded
             crops.ids[place] = served
             crops.boxes[place] = boxes
             crops.sizes[place] = size
@@ -59,9 +60,14 @@ class NativeLoader(Loader):
     def _decode(self, rules: NDArray[np.float32], picture: Picture) -> Decoded:
         started = time.perf_counter()
         boxes = crop_boxes(rules, picture.height, picture.width)
-        pixels, factor = picture.decode(self.reader.format, self.reduction(boxes))
+        reduction = self.reduction(boxes)
+        part = self._wanted_part(picture, boxes, reduction)
+        pixels, factor = part.decode(self.reader.format, reduction)
         self.reader.seconds.add("decode", time.perf_counter() - started)
-        return Decoded((picture.height, picture.width), boxes, pixels, factor)
+        return Decoded((picture.height, picture.width), boxes, pixels, factor, part is picture)
+
+    def _wanted_part(self, picture: Picture, boxes: NDArray[np.float32], reduction: int) -> Picture:
+        return picture.upper_part(rows_needed(boxes, self.view_shapes, reduction))
 
 
 def finished(job: list[Future[Crops]]) -> Crops:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ....common.progress import say
-from ..decode import Picture
+from ..picture import Picture
 from ..pixels import Pixels
 from ..plan import StepPlan
 from ..reader import Reader

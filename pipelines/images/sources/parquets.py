@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....common.byte_files import ByteFile
-from ....common.errors import UserError, import_extra
+from ....common.errors import UserError
 from ..pixels import BadImage
 from .base import Source
 from .labels import number_classes
@@ -30,7 +30,8 @@ class NoImageColumn(UserError):
 
 @contextmanager
 def _opened(shard: ByteFile) -> Iterator["ParquetFile"]:
-    parquet = import_extra("pyarrow.parquet", "pip install pyarrow")
+    from pyarrow import parquet
+
     try:
         with parquet.ParquetFile(shard.stream()) as file:
             yield file

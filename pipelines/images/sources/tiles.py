@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
-from ..decode import MAX_PIXELS, TIFF_MAGICS, open_picture
+from ..decode import TIFF_MAGICS, open_picture
+from ..picture import MAX_PIXELS
 from ..pixels import BadImage
 from ..stored import Stored, Values
 from .pieces import Container, Piece

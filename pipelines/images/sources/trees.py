@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 
-from ....common.errors import UserError, import_extra
+from ....common.errors import UserError
 from ....common.urls import ObjectInfo, Url
 from .base import Source, is_hidden
 from .folder import Files, RemoteFiles, walk
@@ -99,6 +99,7 @@ def _local_matches(root: Path, pattern: str) -> Tree:
 
 
 def _remote_matches(root: Url, pattern: str) -> Tree:
-    translate = import_extra("fsspec.utils", "pip install fsspec").glob_translate
-    matches = re.compile(f"{translate(pattern)}|{translate(pattern.removesuffix('/**') + '/**')}").match
+    from fsspec.utils import glob_translate
+
+    matches = re.compile(f"{glob_translate(pattern)}|{glob_translate(pattern.removesuffix('/**') + '/**')}").match
     return _remote_tree(root, {name: info for name, info in root.objects().items() if matches(name)})
