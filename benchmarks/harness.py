@@ -7,19 +7,17 @@ import json
 import multiprocessing
 import os
 import re
-import signal
 import statistics
 import sys
 import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
+from racer import Racer, Tick
 
 from viewmill.engine.commands.options import show
 
@@ -28,7 +26,6 @@ CORES = len(os.sched_getaffinity(0))
 OURS = "viewmill"
 EPOCH_ENTRIES = 4000 * CORES  # at least, so that the workers of a DataLoader seldom drain
 SHORTEST_TURN = 0.15  # seconds; a short call is repeated, or its time would be that of waking the cores
-Tick = Callable[[int], None]  # a racer calls it with the number of items it has just finished
 Figures = dict[str, dict[str, float]]  # contender → its figures
 # Each library reads its variable as it loads. libjpeg-turbo has no code beyond AVX2.
 AVX2_ONLY = {
@@ -111,6 +108,12 @@ def _settle() -> float:
     return time.perf_counter()
 
 
+def _own_cpu_seconds() -> float:
+    """With those of ended children."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
+
+
 def _status_megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
@@ -134,15 +137,18 @@ def compare(calls: Mapping[str, Callable[[], Any]], rounds: int, items: int = 1,
     for call in calls.values() if warm else ():
         call()
     rates: dict[str, list[float]] = {name: [] for name in calls}
+    cpu_rates: dict[str, list[float]] = {name: [] for name in calls}
     peaks = dict.fromkeys(calls, 0.0)
 
     def timed(name: str) -> None:
         started = _settle()
+        cpu_started = _own_cpu_seconds()
         count = 0
         while not count or _settle() - started < SHORTEST_TURN:
             calls[name]()
             count += 1
         rates[name].append(count * items / (_settle() - started))
+        cpu_rates[name].append(count * items / (_own_cpu_seconds() - cpu_started))
 
     for turn in range(rounds + warm):
         for name in calls:
@@ -151,73 +157,14 @@ def compare(calls: Mapping[str, Callable[[], Any]], rounds: int, items: int = 1,
             else:
                 timed(name)
     return {
-        name: _figures(rates[name][warm:], ms=1e3 * items / statistics.median(rates[name][warm:]), peak_mb=peaks[name])
+        name: _figures(
+            rates[name][warm:],
+            ms=1e3 * items / statistics.median(rates[name][warm:]),
+            peak_mb=peaks[name],
+            per_cpu_second=statistics.median(cpu_rates[name][warm:]),
+        )
         for name in calls
     }
-
-
-def _run_racer(racer: Callable[[Tick], None], progress: Any) -> None:
-    os.setpgrp()
-    os.dup2(2, 1)  # standard output is for the report
-    multiprocessing.set_start_method("fork", force=True)
-
-    running: list[Any] = []
-
-    def tick(items: int) -> None:
-        if torch.cuda.is_initialized():  # the host may be one batch ahead of the GPU, and no more
-            running.append(torch.cuda.current_stream().record_event())
-            if len(running) > 1:
-                running.pop(0).synchronize()
-        with progress.get_lock():
-            progress[0] += items
-            progress[1] += 1
-
-    racer(tick)
-
-
-class _Racer:
-    """A contender that runs for ever in its own process group, and is frozen outside its turns."""
-
-    def __init__(self, name: str, racer: Callable[[Tick], None], context: Any) -> None:
-        self.name = name
-        self.rates: list[float] = []
-        self.peak = 0.0
-        self._progress = context.Array("q", 2)
-        self._process = context.Process(target=_run_racer, args=(racer, self._progress))
-        self._process.start()
-
-    def turn(self, seconds: float, ticks: int) -> float:
-        """Items a second. A turn starts and ends on a batch, and takes a batch from each worker equally often."""
-        progress = self._progress.get_obj()
-        settled = progress[1] + 2 * torch.cuda.is_available()  # a GPU finishes its work while the host is frozen
-        self.signal(signal.SIGCONT)
-        while progress[1] < settled and self._process.is_alive():
-            time.sleep(0.001)
-        items, first = progress[:]
-        started = time.perf_counter()
-        while time.perf_counter() - started < seconds or progress[1] < first + ticks:
-            if not self._process.is_alive():
-                sys.exit(f"{self.name} failed.")
-            time.sleep(max(seconds - (time.perf_counter() - started), 0.01))
-        last = first + -(-(progress[1] + 1 - first) // ticks) * ticks
-        while progress[1] < last and self._process.is_alive():
-            time.sleep(0.002)
-        self.signal(signal.SIGSTOP)
-        rate = (progress[0] - items) / (time.perf_counter() - started)
-        process = psutil.Process(self._process.pid)
-        with suppress(psutil.NoSuchProcess):  # the compiler's helpers come and go
-            tree = [process, *process.children(recursive=True)]
-            self.peak = max(self.peak, sum(each.memory_full_info().pss for each in tree) / 1e6)
-        return rate
-
-    def signal(self, number: int) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, number)
-
-    def end(self) -> None:
-        self.signal(signal.SIGKILL)
-        self._process.kill()  # it may not have made its group yet
-        self._process.join()
 
 
 def race(
@@ -237,7 +184,7 @@ def race(
     try:
         for name, racer in racers.items():
             print(f"starting {name}", file=sys.stderr)
-            running.append(_Racer(name, racer, context))
+            running.append(Racer(name, racer, context))
             running[-1].turn(0, 2)  # start-up and compilation
             running[-1].turn(seconds / 3, warmup)
         for _ in range(rounds):
@@ -246,7 +193,10 @@ def race(
     finally:
         for each in running:
             each.end()
-    return {each.name: _figures(each.rates, peak_mb=each.peak) for each in running}
+    return {
+        each.name: _figures(each.rates, peak_mb=each.peak, per_cpu_second=statistics.median(each.cpu_rates[-rounds:]))
+        for each in running
+    }
 
 
 def hardware() -> dict[str, Any]:
@@ -256,24 +206,37 @@ def hardware() -> dict[str, Any]:
     return {"cpu": processor[0] + limit, "cores": CORES, "gpu": gpu, "torch": torch.__version__}
 
 
-def report(cases: Mapping[str, Figures], as_json: bool, **more: Any) -> None:
-    """`ratios` is our speed over the fastest peer's. Contenders whose names start with ours are not peers."""
+def _ratios(cases: Mapping[str, Figures], figure: str) -> dict[str, float]:
+    """Ours over the best peer's. Contenders whose names start with ours are not peers."""
     ratios = {}
     for case, figures in cases.items():
-        peers = [each["per_second"] for name, each in figures.items() if not name.startswith(OURS)]
-        if peers and OURS in figures:
-            ratios[case] = figures[OURS]["per_second"] / max(peers)
+        peers = [each[figure] for name, each in figures.items() if figure in each and not name.startswith(OURS)]
+        if peers and figure in figures.get(OURS, {}):
+            ratios[case] = figures[OURS][figure] / max(peers)
+    return ratios
+
+
+def report(cases: Mapping[str, Figures], as_json: bool, **more: Any) -> None:
+    ratios = _ratios(cases, "per_second")
+    cpu_ratios = _ratios(cases, "per_cpu_second")
     if as_json:
-        print(json.dumps({"hardware": hardware(), "cases": cases, "ratios": ratios, **more}))
+        print(json.dumps({"hardware": hardware(), "cases": cases, "ratios": ratios, "cpu_ratios": cpu_ratios, **more}))
         return
     print(", ".join(f"{key}: {value}" for key, value in hardware().items()))
     for case, figures in cases.items():
-        print(f"\n{case}" + (f": {ratios[case]:.2f}× the fastest peer" if case in ratios else ""))
+        heading = f"\n{case}"
+        if case in ratios:
+            heading += f": {ratios[case]:.2f}× the fastest peer"
+        if case in cpu_ratios:
+            heading += f", and {cpu_ratios[case]:.2f}× the best per CPU-second"
+        print(heading)
         for name, each in figures.items():
             speed = f"{each['ms']:10,.2f} ms" if "ms" in each else f"{each['per_second']:10,.0f} /s"
-            line = f"  {name:<32}{speed}  spread {each['spread']:4.0%}  peak {each['peak_mb']:8,.1f} MB"
+            line = f"  {name:<38}{speed}  spread {each['spread']:4.0%}  peak {each['peak_mb']:8,.1f} MB"
             if OURS in figures:
                 line += f"  ours {figures[OURS]['per_second'] / each['per_second']:6.2f}×"
+            if "per_cpu_second" in each:
+                line += f"  {each['per_cpu_second']:10,.1f} /CPU-second"
             print(line)
     for name, value in more.items():
         print(f"\n{name}: {json.dumps(value)}")

@@ -19,6 +19,7 @@ import torch
 from PIL import Image
 
 import harness
+import peers
 from harness import CORES, OURS, Figures
 from viewmill.common.workers import Workers
 from viewmill.models.encoders.images import IMAGENET
@@ -49,7 +50,7 @@ class ForFfcv:
     def __getitem__(self, index: int) -> tuple[Any, int]:
         import cv2
 
-        image = cv2.imread(self.files[index], cv2.IMREAD_COLOR_RGB)
+        image = peers.decode_rgb(Path(self.files[index]).read_bytes(), SHORT_SIDE, fast=False)
         scale = SHORT_SIDE / min(image.shape[:2])
         return cv2.resize(image, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA) if scale < 1 else image, 0
 

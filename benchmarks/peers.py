@@ -3,6 +3,7 @@
 All run SimCLR's ImageNet chain: crop, flip, jitter(.8, .8, .8, .2) at 0.8, grey at 0.2, blur at 0.5, normalise.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
@@ -10,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import simplejpeg
 import torch
 from PIL import Image
 
-from harness import CORES, Tick, device
+from harness import CORES, Tick, avx2_only, device
 from viewmill.pipelines.images.usual_loading import Samples, endless_batches
 
 MEAN = (0.485, 0.456, 0.406)
@@ -47,6 +49,23 @@ def open_rgb(file: str) -> Image.Image:
     return Image.open(file).convert("RGB")
 
 
+def decode_rgb(data: bytes, side: float, fast: bool = True) -> Any:
+    """As ours does, a JPEG shrinks in its decoder while it keeps this `side`. `fast` gives up a little quality."""
+    if not data.startswith(b"\xff\xd8"):
+        import cv2
+
+        return cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
+    height, width, _, _ = simplejpeg.decode_jpeg_header(data)
+    factor = max(each for each in (1, 2, 4, 8) if each == 1 or min(height, width) >= each * side)
+    least = {"min_height": math.ceil(height / factor), "min_width": math.ceil(width / factor)}
+    return simplejpeg.decode_jpeg(data, fastdct=fast, fastupsample=fast, **least)
+
+
+def decode_for(crops: list[Crop], data: bytes) -> Any:
+    """Large enough for the smallest crops of a 4:3 picture."""
+    return decode_rgb(data, max(size / math.sqrt(least * 4 / 3) for size, (least, _) in crops))
+
+
 def lightly_transform(crops: list[Crop]) -> Any:
     from lightly.transforms import SimCLRTransform, SwaVTransform
 
@@ -64,23 +83,70 @@ def albumentations_chain() -> list[Any]:
     import cv2
 
     cv2.setNumThreads(0)
+    if avx2_only():  # it looks its colours up through StringZilla, and blends through SimSIMD
+        import simsimd
+        import stringzilla
+
+        stringzilla.reset_capabilities(["serial", "westmere", "haswell"])
+        for capability in ("skylake", "ice", "genoa", "sapphire", "turin"):
+            simsimd.disable_capability(capability)
     blur = A.GaussianBlur(sigma_limit=(0.1, 2.0), p=0.5)
     return [A.HorizontalFlip(), A.ColorJitter(0.8, 0.8, 0.8, 0.2, p=0.8), A.ToGray(p=0.2), blur, A.Normalize(MEAN, STD)]
 
 
-def albumentations(job: Job, tick: Tick, decoded: bool = False) -> None:
-    """Its crops are not antialiased, which is less work than ours. If `decoded`, its workers share ready arrays."""
+def albumentations_views(crops: list[Crop]) -> Callable[[Any], list[torch.Tensor]]:
+    """Its crops are not antialiased, which is less work than ours. The views stay channels-last, which is cheaper."""
     import albumentations as A
-    import cv2
 
-    chains = [A.Compose([A.RandomResizedCrop((size, size), area), *albumentations_chain()]) for size, area in job.crops]
+    chains = [A.Compose([A.RandomResizedCrop((size, size), area), *albumentations_chain()]) for size, area in crops]
+    return lambda image: [torch.from_numpy(chain(image=image)["image"]) for chain in chains]
 
-    arrays = {file: cv2.imread(file, cv2.IMREAD_COLOR_RGB) for file in set(job.files)} if decoded else {}
+
+def _albumentations_loading(job: Job, decoded: bool) -> Callable[[str], list[torch.Tensor]]:
+    """Fed by simplejpeg. If `decoded`, the arrays are ready beforehand, and any workers share them."""
+    views = albumentations_views(job.crops)
+
+    def decode(file: str) -> Any:
+        return decode_for(job.crops, Path(file).read_bytes())
+
+    arrays = {file: decode(file) for file in set(job.files)} if decoded else {}
+    return lambda file: views(arrays[file] if decoded else decode(file))
+
+
+def albumentations(job: Job, tick: Tick, decoded: bool = False) -> None:
+    drain(epochs(job, _albumentations_loading(job, decoded)), job, tick)
+
+
+def albumentations_in_one_process(job: Job, tick: Tick, decoded: bool = False) -> None:
+    """Its least cost: on one core, with no DataLoader, and into one batch that is used again."""
+    load = _albumentations_loading(job, decoded)
+    batch = [np.empty((job.batch_size, size, size, 3), np.float32) for size, _ in job.crops]
+    generator = np.random.default_rng(0)
+    while True:
+        for place, entry in enumerate(generator.integers(len(job.files), size=job.batch_size)):
+            for stack, view in zip(batch, load(job.files[entry]), strict=True):
+                stack[place] = view.numpy()
+        tick(job.batch_size)
+
+
+def torchvision(job: Job, tick: Tick) -> None:
+    """The v2 transforms on uint8 tensors from torchvision's own decoder, as its guide to performance advises."""
+    from torchvision.io import decode_image
+    from torchvision.transforms import v2
+
+    chain = [
+        v2.RandomHorizontalFlip(),
+        v2.RandomApply([v2.ColorJitter(0.8, 0.8, 0.8, 0.2)], 0.8),
+        v2.RandomGrayscale(0.2),
+        v2.RandomApply([v2.GaussianBlur(13, (0.1, 2.0))], 0.5),  # three of the largest σ, where SimCLR has 23 taps
+        v2.ToDtype(torch.float32, scale=True),
+        v2.Normalize(MEAN, STD, inplace=True),
+    ]
+    transforms = [v2.Compose([v2.RandomResizedCrop(size, area), *chain]) for size, area in job.crops]
 
     def load(file: str) -> list[torch.Tensor]:
-        image = arrays[file] if decoded else cv2.imread(file, cv2.IMREAD_COLOR_RGB)
-        # The views are left channels-last, which is cheaper.
-        return [torch.from_numpy(chain(image=image)["image"]) for chain in chains]
+        image = decode_image(file, "RGB")
+        return [transform(image) for transform in transforms]
 
     drain(epochs(job, load), job, tick)
 
@@ -99,14 +165,13 @@ def kornia_chain() -> torch.nn.Module:
 
 def kornia(job: Job, tick: Tick) -> None:
     """Workers decode and crop bytes; Kornia colours whole batches on the device."""
-    import cv2
     from torchvision.transforms import v2
 
     crops = [v2.RandomResizedCrop(size, area) for size, area in job.crops]
     chain = kornia_chain()
 
     def load(file: str) -> list[torch.Tensor]:
-        image = torch.from_numpy(cv2.imread(file, cv2.IMREAD_COLOR_RGB)).permute(2, 0, 1)
+        image = torch.from_numpy(decode_for(job.crops, Path(file).read_bytes())).permute(2, 0, 1)
         return [crop(image) for crop in crops]
 
     drain(([chain(view / 255) for view in views] for views in epochs(job, load)), job, tick)

@@ -50,10 +50,12 @@ RACES = {
     "thumbnails, 2x57": ("thumbnails", [(57, (0.2, 1.0))] * 2),
 }
 COLOUR = "colour chain"
+ONE_PROCESS = "albumentations, one process"  # to be compared per CPU-second
 LOADERS = ("dali", "ffcv")  # peers on which we have a loader too
 PEER_MODULES = {
     "lightly": "lightly",
     "albumentations": "albumentations",
+    "torchvision": "torchvision",
     "kornia": "kornia",
     "dali": "nvidia.dali",
     "ffcv": "ffcv",
@@ -89,6 +91,7 @@ def later_epoch_racers(job: Job) -> dict[str, Any]:
         OURS: partial(ours, job, "auto", Loading(resident=False, cache_gib=4)),
         "albumentations": partial(peers.albumentations, job),
         "albumentations, decoded arrays": partial(peers.albumentations, job, decoded=True),
+        f"{ONE_PROCESS}, decoded": partial(peers.albumentations_in_one_process, job, decoded=True),
     }
 
 
@@ -102,6 +105,8 @@ def racers(job: Job, chosen: list[str], scaling: bool) -> dict[str, Any]:
     for name, module in PEER_MODULES.items():
         if harness.installed(module) and name in chosen:
             found[name] = partial(getattr(peers, name), job)
+            if name == "albumentations":
+                found[ONE_PROCESS] = partial(peers.albumentations_in_one_process, job)
             if name in LOADERS:
                 found[f"{OURS}, {name} loader"] = partial(ours, job, name, streamed)
     return found
@@ -202,10 +207,9 @@ def main() -> None:
             kind, crops = RACES[case]
             prepared[kind] = prepared.get(kind) or prepare(kind, data, Path(scratch))
             job = Job(crops=crops, batch_size=(8 if kind == "camera" else 64) * max(CORES // 4, 1), **prepared[kind])
-            preload = ["viewmill.models.encoders.images", "lightly.transforms", "albumentations", "kornia"]
+            preload = ["viewmill.models.encoders.images", *(name for name in chosen if name not in LOADERS)]
             if case == LATER_EPOCHS:
                 contenders = later_epoch_racers(job)
-                preload = ["viewmill.models.encoders.images", "albumentations"]
             else:
                 contenders = racers(job, chosen, scaling=case == next(iter(RACES)))
             results[case] = harness.race(contenders, rounds, seconds, preload)

@@ -16,7 +16,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
@@ -65,20 +64,14 @@ def our_batches(shards: list[str], endless: bool) -> Iterator[Any]:
 
 
 def their_batches(shards: list[str], endless: bool) -> Iterator[Any]:
-    import albumentations as A
-    import cv2
     import fsspec
     import webdataset
 
     webdataset.gopen_schemes["s3"] = lambda url, *_, **__: fsspec.filesystem("s3").open(url)
-    chains = [
-        A.Compose([A.RandomResizedCrop((size, size), area), *peers.albumentations_chain()])
-        for size, area in peers.TWO_VIEWS
-    ]
+    augment = peers.albumentations_views(peers.TWO_VIEWS)
 
     def views(sample: dict[str, bytes]) -> list[torch.Tensor]:
-        image = cv2.imdecode(np.frombuffer(sample["jpg"], np.uint8), cv2.IMREAD_COLOR_RGB)
-        return [torch.from_numpy(chain(image=image)["image"]) for chain in chains]
+        return augment(peers.decode_for(peers.TWO_VIEWS, sample["jpg"]))
 
     samples = webdataset.WebDataset(shards, shardshuffle=len(shards)).shuffle(SHUFFLE_BUFFER).map(views)
     device = harness.device()
