@@ -12,6 +12,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ..common.collectives import all_sum_
 from .surgery import replace_layers
 
+COPIES_COST_MORE_THAN_CALLS = {"cpu"}
+
 
 def batch_norms(network: nn.Module) -> list[_BatchNorm]:
     return [layer for layer in network.modules() if isinstance(layer, _BatchNorm) and layer.track_running_stats]
@@ -114,14 +116,26 @@ class GroupedBatchNorm(_ReplacedBatchNorm):
         return torch.cat(parts)
 
     def _normalise_groups(self, values: Tensor, groups: int, tracked: bool) -> Tensor:
-        """One call of torch's kernel, in which each group has channels of its own."""
-        rows = _side_by_side(values, groups).reshape(-1, groups * self.num_features)
-        weight, bias = (None if each is None else each.repeat(groups) for each in (self.weight, self.bias))
         statistics = self.running_mean.new_zeros(2, groups, self.num_features) if tracked else None
-        means, variances = (None, None) if statistics is None else statistics.flatten(1).unbind()
-        normalised = F.batch_norm(rows, means, variances, weight, bias, True, 1.0, self.eps)
+        normalise = self._one_by_one if values.device.type in COPIES_COST_MORE_THAN_CALLS else self._in_one_call
+        normalised = normalise(values, groups, statistics)
         if statistics is not None:
             self.track(*statistics.mean(1))
+        return normalised
+
+    def _one_by_one(self, values: Tensor, groups: int, statistics: Tensor | None) -> Tensor:
+        parts = []
+        for group, part in enumerate(values.chunk(groups)):
+            mean, variance = (None, None) if statistics is None else statistics[:, group].unbind()
+            parts.append(F.batch_norm(part, mean, variance, self.weight, self.bias, True, 1.0, self.eps))
+        return torch.cat(parts)
+
+    def _in_one_call(self, values: Tensor, groups: int, statistics: Tensor | None) -> Tensor:
+        """Each group gets channels of its own, which takes a copy each way."""
+        rows = _side_by_side(values, groups).reshape(-1, groups * self.num_features)
+        weight, bias = (None if each is None else each.repeat(groups) for each in (self.weight, self.bias))
+        means, variances = (None, None) if statistics is None else statistics.flatten(1).unbind()
+        normalised = F.batch_norm(rows, means, variances, weight, bias, True, 1.0, self.eps)
         return _FromRows.apply(normalised, values.detach(), groups)
 
 

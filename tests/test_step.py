@@ -216,12 +216,18 @@ def test_the_synchronised_norm_equals_torchs_in_one_process(shape, dtype):
 
 
 @pytest.mark.parametrize(("samples", "parts"), [(16, 4), (8, 2), (14, 3), (3, 1)])
-def test_grouped_norm_keeps_its_group_size_in_any_share_of_the_batch(samples, parts):
-    values = torch.randn(samples, 3, 2, 5).contiguous(memory_format=torch.channels_last)
-    expected = torch.cat([nn.BatchNorm2d(3)(part) for part in values.chunk(parts)])
-    output = GroupedBatchNorm(nn.BatchNorm2d(3), groups=4, batch_size=16)(values)
-    assert_close(output, expected)
+@pytest.mark.parametrize("one_by_one", [{"cpu"}, set()])
+def test_grouped_norm_keeps_its_group_size_in_any_share_of_the_batch(monkeypatch, samples, parts, one_by_one):
+    monkeypatch.setattr("viewmill.models.norms.COPIES_COST_MORE_THAN_CALLS", one_by_one)
+    values = torch.randn(samples, 3, 2, 5).contiguous(memory_format=torch.channels_last).requires_grad_()
+    plain = [nn.BatchNorm2d(3) for _ in range(parts)]
+    expected = torch.cat([layer(part) for layer, part in zip(plain, values.chunk(parts), strict=True)])
+    grouped = GroupedBatchNorm(nn.BatchNorm2d(3), groups=4, batch_size=16)
+    output = grouped(values)
+    assert_close(*((each, torch.autograd.grad(each.sin().sum(), values)) for each in (output, expected)))
     assert output.is_contiguous(memory_format=torch.channels_last)
+    if samples % parts == 0:
+        assert_close(grouped.running_var, torch.stack([layer.running_var for layer in plain]).mean(0))
 
 
 def test_each_tensor_gets_its_own_factor():
