@@ -1,5 +1,10 @@
 """Time and memory of the fused losses, with gradient, against lightly and the plain formula, eager and compiled."""
 
+# ruff: noqa: E402
+from viewmill.engine.process import tune_process
+
+tune_process()  # before torch loads, so that the peers get the command's huge pages and heap as well
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any

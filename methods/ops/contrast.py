@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ...common.collectives import gather, rank
+from ...common.collectives import gather, rank, ranks
+from ...common.devices import uses_triton
 from .backend import backend_for
 from .precision import full_precision, unit
-from .tiled import Ids
+from .tiled import Ids, mutual_gradient, mutual_sums
+
+LOWEST_UNSHIFTED_TEMPERATURE = 0.025  # from here up, exp(±2 / temperature) stays well within float32
 
 
 class _LogPartition(torch.autograd.Function):
@@ -41,12 +44,35 @@ def log_partition(queries: Tensor, keys: Tensor, own: int | None = None) -> Tens
     return _LogPartition.apply(queries.contiguous(), keys.to(queries.dtype).contiguous(), own)
 
 
+class _MutualLogPartition(torch.autograd.Function):
+    """For each row, log Σ exp of its products with the others. The matrix is symmetric, so half of it is made."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        sums = mutual_sums(rows)
+        ctx.save_for_backward(rows, sums)
+        return sums.log()
+
+    @staticmethod
+    @once_differentiable
+    @full_precision
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        rows, sums = ctx.saved_tensors
+        return mutual_gradient(rows, upstream / sums)
+
+
+@full_precision
 def nt_xent(first: Tensor, second: Tensor, temperature: float) -> Tensor:
     """SimCLR's loss: each of the 2B views picks its twin from the other 2B − 1, over all ranks."""
     views = unit(torch.cat([first, second]))
     anchors = views / temperature
     positives = (anchors * views.roll(len(first), 0)).sum(1)
-    return (log_partition(anchors, gather(views), own=rank() * len(views)) - positives).mean()
+    is_tiled = views.device.type == "cpu" and not uses_triton(views.device)
+    if is_tiled and ranks() == 1 and temperature >= LOWEST_UNSHIFTED_TEMPERATURE:
+        log_sums = _MutualLogPartition.apply(views * temperature**-0.5)
+    else:
+        log_sums = log_partition(anchors, gather(views), own=rank() * len(views))
+    return (log_sums - positives).mean()
 
 
 def batch_infonce(queries: Tensor, keys: Tensor, temperature: float, negatives: Tensor | None = None) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import combinations_with_replacement
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,7 @@ LOG2_E = math.log2(math.e)  # torch's exp2 is three times as fast as its exp on 
 _BUFFERS = Buffers(largest_kept=2**27)
 TILE_ROWS = 1024
 TILE_VALUES = 2**19
+SQUARE_SIDE = 512
 Ids = tuple[Tensor, Tensor] | None  # of the queries and of the keys; a query leaves out the keys that have its id
 LOWEST = -1e30  # stands for −∞ where a difference of two would be NaN
 
@@ -95,6 +97,37 @@ def key_gradient(queries: Tensor, keys: Tensor, own: int | None, log_sums: Tenso
     weighted = queries * upstream[:, None]
     for rows, columns, logits in _logit_tiles(keys, queries, None if own is None else -own):
         gradient[rows] += products(logits.sub_(log_sums[columns], alpha=LOG2_E).exp2_(), weighted[columns].T)
+    return gradient
+
+
+def _upper_tiles(rows: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    """exp(rows @ rows.T) with a zero diagonal, in the square tiles on and above it. Nothing guards against overflow."""
+    scaled = rows * LOG2_E
+    for down, across in combinations_with_replacement(_spans(len(rows), SQUARE_SIDE), 2):
+        powers = products(scaled[down], rows[across]).exp2_()
+        if down == across:
+            powers.fill_diagonal_(0)
+        yield down, across, powers
+
+
+def mutual_sums(rows: Tensor) -> Tensor:
+    """For each row i, Σ exp(rows[i] · rows[j]) over the other rows j."""
+    sums = rows.new_zeros(len(rows))
+    for down, across, powers in _upper_tiles(rows):
+        sums[down] += powers.sum(1)
+        if down != across:
+            sums[across] += powers.sum(0)
+    return sums
+
+
+def mutual_gradient(rows: Tensor, upstream: Tensor) -> Tensor:
+    """That of `mutual_sums`, given the gradient with respect to its result."""
+    gradient = torch.zeros_like(rows)
+    for down, across, powers in _upper_tiles(rows):
+        powers *= upstream[down, None] + upstream[across]
+        gradient[down] += products(powers, rows[across].T)
+        if down != across:
+            gradient[across] += products(powers.T, rows[down].T)
     return gradient
 
 
