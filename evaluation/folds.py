@@ -11,13 +11,14 @@ from sklearn.metrics.pairwise import euclidean_distances
 from sklearn.model_selection import StratifiedKFold
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import scale
-from sklearn.svm import SVC
 
+from ..common.progress import Progress
 from ..common.workers import Workers
 from ..models.encoders.graphs import GraphEncoder
 from ..pipelines.graphs.files import GraphFile
 from ..pipelines.randomness import sample_ids
 from . import intervals
+from .svm import svm_predictions
 
 FOLDS = 10
 INNER_FOLDS = 5
@@ -34,19 +35,19 @@ Split = tuple[Array, Array]
 def _svm(features: Array, distances: Array, labels: Array, penalties: tuple[float, ...], split: Split) -> float:
     """An RBF kernel of scikit-learn's usual width, from distances that all folds share."""
     train, test = split
-    kernel = np.exp(-distances[:, train] / (features.shape[1] * features[train].var() or 1))
-    known = kernel[train]
+    sharpness = 1 / (features.shape[1] * features[train].var() or 1)
+    kernel = np.empty(distances.shape, np.float32)
+    for row, own_distances in zip(kernel, distances, strict=True):
+        row[:] = np.exp(-sharpness * own_distances)
 
-    def accuracy(penalty: float, fitted: Array, fitted_labels: Array, scored: Array, scored_labels: Array) -> float:
-        return SVC(C=penalty, kernel="precomputed").fit(fitted, fitted_labels).score(scored, scored_labels)
+    def accuracies(fitted: Array, scored: Array, tried: tuple[float, ...]) -> Array:
+        return (svm_predictions(kernel, labels, fitted, scored, tried) == labels[scored]).mean(1)
 
     totals = np.zeros(len(penalties))
     if len(penalties) > 1:
         for inner, rest in StratifiedKFold(INNER_FOLDS).split(train, labels[train]):
-            fitted = known[np.ix_(inner, inner)], labels[train[inner]]
-            scored = known[np.ix_(rest, inner)], labels[train[rest]]
-            totals += [accuracy(penalty, *fitted, *scored) for penalty in penalties]
-    return accuracy(penalties[totals.argmax()], known, labels[train], kernel[test], labels[test])
+            totals += accuracies(train[inner], train[rest], penalties)
+    return float(accuracies(train, test, penalties[: totals.argmax() + 1])[-1])
 
 
 def _logistic(features: Array, labels: Array, split: Split) -> float:
@@ -56,7 +57,7 @@ def _logistic(features: Array, labels: Array, split: Split) -> float:
 
 
 def cross_validate(
-    features: Array, labels: Array, penalties: tuple[float, ...] | None, seed: int = 0
+    features: Array, labels: Array, penalties: tuple[float, ...] | None, seed: int = 0, title: str = "fold"
 ) -> dict[str, float]:
     """The mean accuracy over the folds and its deviation, in percent. Without `penalties`, by logistic regression."""
     features = features.astype(np.float64)
@@ -64,9 +65,13 @@ def cross_validate(
         score = partial(_svm, features, euclidean_distances(features, squared=True), labels, penalties)
     else:
         score = partial(_logistic, features, labels)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of classes too rare to be in every fold
+    scores = np.empty(FOLDS)
+    # The warning is of classes too rare to be in every fold.
+    with warnings.catch_warnings(action="ignore", category=UserWarning), Progress(title, FOLDS) as progress:
         splits = StratifiedKFold(FOLDS, shuffle=True, random_state=seed).split(features, labels)
-        scores = np.array(list(Workers().map(score, splits)))
+        for fold, fold_score in enumerate(Workers().map(score, splits)):
+            scores[fold] = fold_score
+            progress.update(fold + 1)
     accuracy = intervals.share(float(scores.mean()) * len(labels), len(labels)).percent()
     return accuracy.named("accuracy") | {"deviation": 100 * float(scores.std()), "scored": len(labels)}
 
@@ -107,13 +112,15 @@ class Folds:
         need = f"Scoring needs {FOLDS} labelled {self._what} in each of two classes"
         return f"{need}, which {self._file.path} lacks. {advice}."
 
-    def _validate(self, features: Array, graph_penalties: tuple[float, ...]) -> dict[str, float]:
+    def _validate(self, features: Array, graph_penalties: tuple[float, ...], title: str) -> dict[str, float]:
         labels = np.unique(self._labels, return_inverse=True)[1]
-        return cross_validate(features, labels, None if self._file.is_one_graph else graph_penalties, self._seed)
+        return cross_validate(
+            features, labels, None if self._file.is_one_graph else graph_penalties, self._seed, f"{title}: fold"
+        )
 
-    def score(self, encoder: GraphEncoder, device: torch.device) -> dict[str, float]:
+    def score(self, encoder: GraphEncoder, device: torch.device, title: str = "scoring") -> dict[str, float]:
         features = encoder.encode(self._file, torch.tensor(self._ids), device).cpu().numpy()
-        return self._validate(features, (GCC_GRAPH_PENALTY,) if encoder.walks else SEARCHED_PENALTIES)
+        return self._validate(features, (GCC_GRAPH_PENALTY,) if encoder.walks else SEARCHED_PENALTIES, title)
 
     @cached_property
     def degree_baseline(self) -> dict[str, float]:
@@ -124,7 +131,7 @@ class Folds:
         else:
             by_graph = np.split(degrees.clip(max=MOST_DEGREE), self._file.starts[1:-1].numpy())
             features = np.log1p([np.bincount(by_graph[number], minlength=MOST_DEGREE + 1) for number in self._ids])
-        return self._validate(features, BASELINE_PENALTIES)
+        return self._validate(features, BASELINE_PENALTIES, "degrees alone")
 
 
 def _first_copies(file: GraphFile, ids: list[int]) -> list[int]:

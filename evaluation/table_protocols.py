@@ -71,7 +71,7 @@ def folds(
     return {
         **scored.score(encoder, device),
         "repeats": scored.repeats,
-        "untrained": scored.score(encoder.untrained_baseline(file, device), device),
+        "untrained": scored.score(encoder.untrained_baseline(file, device), device, "untrained network"),
         "degree": scored.degree_baseline,
     }
 
