@@ -1,15 +1,24 @@
 """How fast a run goes, and which stage limits it."""
 
 import time
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
+from statistics import median_low
+from typing import NamedTuple, TypeVar
 
 from ..common.timing import StageTimer
 
 Batch = TypeVar("Batch")
 
 STARVED = 0.25  # the share of time spent waiting above which the data is the limit
+WARM_UP = "warm-up"
+FIRST_STEPS = 2
+# Later, a new view size or kind of file may need another kernel. That step is far slower than the recent ones.
+RECENT_STEPS = 5
+STALL_FACTOR = 3
+STALL_SECONDS = 0.25
+EXCUSED_STALLS = 8  # stalls that keep coming are a stage's own
 REMEDIES = {
     "read": "storage is slow: pack the data, and put it on a local disk",
     "decode": "pack with --short-side, or give the run more cores",
@@ -17,7 +26,30 @@ REMEDIES = {
     "augment": "use fewer extra Kornia steps",
     "views": "a larger batch makes them more cheaply",
     "model": "the data keeps up, so faster loading would buy nothing",
+    WARM_UP: "the run was too short to show which stage limits it",
 }
+
+
+class Step(NamedTuple):
+    asked: float  # the time at which its batch was asked for
+    waited: float
+    stages_before: dict[str, float]
+
+
+class WarmUp:
+    """Tells the steps that compile a kernel, load a library or fill a cache from those that show the run's pace."""
+
+    def __init__(self) -> None:
+        self._recent = deque[float](maxlen=RECENT_STEPS)
+        self._stalls = 0
+
+    def includes(self, step_seconds: float) -> bool:
+        """Call it once for each step."""
+        is_first = len(self._recent) < FIRST_STEPS
+        is_stall = not is_first and step_seconds > STALL_FACTOR * median_low(self._recent) + STALL_SECONDS
+        self._recent.append(step_seconds)
+        self._stalls += is_stall
+        return is_first or (is_stall and self._stalls <= EXCUSED_STALLS)
 
 
 class Throughput:
@@ -27,6 +59,7 @@ class Throughput:
         self._stages = stages
         self._batch_size = batch_size
         self._wall_time = StageTimer()
+        self._warm_up = WarmUp()
         self.evaluation_seconds = 0.0
         self.restart()
 
@@ -34,17 +67,37 @@ class Throughput:
         self._started = time.perf_counter()
         self._waited = 0.0
         self._steps = 0
-        self._stages_before = self._stages.totals()
+        self._step: Step | None = None
+        self._wall_seconds = defaultdict[str, float](float)  # by "model", "wait" and WARM_UP
+        self._thread_seconds = defaultdict[str, float](float)  # by stage, without the warm-up
 
     def timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         self.restart()
         asked = time.perf_counter()
+        stages_before = self._stages.totals()
         for batch in batches:
-            self._waited += time.perf_counter() - asked
+            self._step = Step(asked, time.perf_counter() - asked, stages_before)
+            self._waited += self._step.waited
             self._steps += 1
             yield batch
             del batch  # the next one can then take its memory
+            self._end_step()
             asked = time.perf_counter()
+            stages_before = self._stages.totals()
+
+    def _end_step(self) -> None:
+        if self._step is None:
+            return
+        asked, waited, stages_before = self._step
+        self._step = None
+        seconds = time.perf_counter() - asked
+        if self._warm_up.includes(seconds):
+            self._wall_seconds[WARM_UP] += seconds
+            return
+        self._wall_seconds["wait"] += waited
+        self._wall_seconds["model"] += seconds - waited
+        for stage, total in self._stages.totals().items():
+            self._thread_seconds[stage] += total - stages_before.get(stage, 0)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -56,12 +109,15 @@ class Throughput:
 
     def read(self) -> dict[str, float | str]:
         """Since the last restart."""
+        self._end_step()
         elapsed = time.perf_counter() - self._started
-        stages = {name: seconds - self._stages_before.get(name, 0) for name, seconds in self._stages.totals().items()}
+        shares = dict(self._wall_seconds)
+        waited = shares.pop("wait", 0)
+        stages = dict(self._thread_seconds)
         # Augmentation runs in the step's own thread; the other stages run ahead, and cost only the rest of the wait.
-        shares = {"model": elapsed - self._waited, "augment": min(stages.pop("augment", 0), self._waited)}
+        shares["augment"] = min(stages.pop("augment", 0), waited)
         for stage, seconds in stages.items():
-            shares[stage] = (self._waited - shares["augment"]) * seconds / (sum(stages.values()) or 1)
+            shares[stage] = (waited - shares["augment"]) * seconds / (sum(stages.values()) or 1)
         self.add(shares)
         return {
             "samples_per_second": self._steps * self._batch_size / elapsed,
@@ -79,7 +135,11 @@ class Throughput:
 
 
 def limiting_stage(seconds: Mapping[str, float]) -> str:
-    waits = {stage: waited for stage, waited in seconds.items() if stage != "model"}
-    if not waits or sum(waits.values()) <= STARVED * sum(seconds.values()):
+    """The warm-up is named only if there was nothing else."""
+    steady = {stage: spent for stage, spent in seconds.items() if stage != WARM_UP}
+    if not any(steady.values()):
+        return WARM_UP
+    waits = {stage: waited for stage, waited in steady.items() if stage != "model"}
+    if sum(waits.values()) <= STARVED * sum(steady.values()):
         return "model"
     return max(waits, key=waits.__getitem__)
