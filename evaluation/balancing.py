@@ -1,8 +1,8 @@
 """Choosing a subset in which rare kinds of image weigh more, from features alone.
 
 k-means alone cannot do it: it splits a large class into many clusters, and hides a small one inside them. So the
-clusters get equal shares, and each spends its share on the images from small, close-knit groups first. A random walk
-between nearest neighbours finds those, as it soon returns to where it began.
+clusters get equal shares, and each spends its share on the images from small, close-knit groups first. Those stand out
+in the leading eigenvectors of the graph of nearest neighbours, as in spectral clustering.
 """
 
 from typing import NamedTuple
@@ -21,12 +21,13 @@ from .knn import nearest
 GRAPH_IMAGES = 20_000  # at most; any others take after their nearest neighbour among these
 SEARCHED_ROWS = 16_384  # at once
 NEIGHBOURS = 4
-WALK_STEPS = 16
-PROBES = 256  # random vectors, from which the chances of return are estimated
-SMOOTHING_STEPS = 4  # over the graph, for those chances
-DENOISING_STEPS = 8  # and for the features that are clustered
-SHARPNESS = 5  # the power of its chance of return to which an image's weight is proportional
-CLUSTER_COUNTS = (6, 8, 12, 16, 24) * 2  # the number of classes is unknown, so several clusterings are averaged
+IMAGES_PER_MODE = 65  # for each eigenvector that is used
+FEWEST_MODES = 8
+ORTHOGONALISATIONS = 8
+STEPS_BETWEEN = 24
+DENOISING_STEPS = 8  # over the graph, for the features that are clustered
+SHARPNESS = 3  # an image's weight is its leverage to this power
+CLUSTER_COUNTS = (1, 1, 6, 8, 12, 16) * 2  # the number of classes is unknown, so several clusterings are averaged
 CLUSTER_ITERATIONS = 10
 Numbers = NDArray[np.float64]
 
@@ -45,10 +46,9 @@ def balanced_rows(features: Tensor, count: int, seed: int = 0) -> NDArray[np.int
         return np.arange(len(features))
     generator = np.random.default_rng(seed)
     graph = _neighbour_graph(features)
-    returns = _smoothed(graph.links, _return_chances(graph.links, generator), SMOOTHING_STEPS)
-    weights = returns[graph.anchors].astype(np.float64) ** SHARPNESS
+    weights = _leverages(graph.links, generator)[graph.anchors] ** SHARPNESS
     sampled = unit(features[graph.rows]).cpu()
-    denoised = _smoothed(graph.links, (sampled - sampled.mean(0)).numpy(), DENOISING_STEPS)
+    denoised = _denoised(graph.links, (sampled - sampled.mean(0)).numpy())
     points = unit(torch.from_numpy(denoised))
 
     # Clusters are fitted to a subset that is partly balanced already, so that small classes have a say.
@@ -78,21 +78,23 @@ def _neighbour_graph(features: Tensor) -> Graph:
     return Graph(rows, links + links.T, found[:, 0])
 
 
-def _return_chances(links: sparse.csr_array, generator: np.random.Generator) -> NDArray[np.float32]:
-    """That a lazy walk of twice WALK_STEPS ends where it began, over the degree: about 1 / the size of its group."""
+def _leverages(links: sparse.csr_array, generator: np.random.Generator) -> Numbers:
+    """Each image's part in the graph's leading eigenvectors, over its degree: about 1 / the size of its group."""
     degrees = links.sum(1)
     scaling = sparse.diags_array(degrees**-0.5)
-    step = scaling @ links @ scaling
-    probes = generator.standard_normal((len(degrees), PROBES), np.float32)
-    for _ in range(WALK_STEPS):
-        probes = (probes + step @ probes) / 2
-    return np.square(probes).mean(1) / degrees
+    adjacency = scaling @ links @ scaling
+    modes = generator.standard_normal((len(degrees), max(len(degrees) // IMAGES_PER_MODE, FEWEST_MODES)), np.float32)
+    for _ in range(ORTHOGONALISATIONS):  # subspace iteration, which unlike Lanczos's method finds every component
+        for _ in range(STEPS_BETWEEN):
+            modes = (modes + adjacency @ modes) / 2
+        modes = torch.linalg.qr(torch.from_numpy(modes)).Q.numpy()
+    return np.square(modes).sum(1, dtype=np.float64) / degrees
 
 
-def _smoothed(links: sparse.csr_array, values: NDArray[np.float32], steps: int) -> NDArray[np.float32]:
-    """Each step moves an image's value halfway to the mean of its neighbours'."""
+def _denoised(links: sparse.csr_array, values: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Each step moves an image's features halfway to the mean of its neighbours'."""
     averaging = sparse.diags_array(1 / links.sum(1)) @ links
-    for _ in range(steps):
+    for _ in range(DENOISING_STEPS):
         values = (values + averaging @ values) / 2
     return values
 
