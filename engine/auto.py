@@ -121,7 +121,7 @@ def choose(wishes: Wishes, pictures: Pictures, machine: Machine) -> tuple[dict[s
         f"auto: {pictures.count:,} images of about {pictures.short_side} px, on {machine.description}.",
         f"  Start: {start_reason}",
         f"  Objective: {teacher_reason}",
-        f"  Views: {size_reason} They are never mirrored, as that can change what an image shows.",
+        f"  Views: {size_reason} By default they are not mirrored, as that can change what an image shows.",
         f"  Batch: {batch_size}, which gives {pictures.count // batch_size:,} steps an epoch.",
     ]
     return layered(recipe, choices), reasons
@@ -195,6 +195,8 @@ def _look_at(wishes: Wishes) -> Pictures:
     try:
         source = open_dataset(wishes.data).train
     except UserError as error:
+        if not all(path.expanduser().exists() for path in wishes.data):
+            raise
         raise UserError(f"{error}\nFor data other than images, name a --recipe.") from error
     headers = [header for _, header in source.map(open_picture, sample_ids(len(source), MEASURED_PICTURES), Workers())]
     pictures = [header for header in headers if isinstance(header, Picture)]

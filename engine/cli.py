@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from importlib.metadata import version
 
 from ..common.errors import UserError
 from .process import tune_process
@@ -37,6 +38,7 @@ COMMANDS = (
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("viewmill", description="Self-supervised training, from files to a backbone.")
+    parser.add_argument("--version", action="version", version=version("viewmill"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
         module = import_module(f".commands.{name}", __package__)
@@ -57,7 +59,7 @@ def _refuse_dropped_data(words: Sequence[str], options: argparse.Namespace) -> N
 def main(words: Sequence[str] | None = None) -> None:
     tune_process()
     words = sys.argv[1:] if words is None else words
-    options, rest = build_parser().parse_known_args(words)
+    options, rest = build_parser().parse_known_args(words or ["--help"])
     try:
         _refuse_dropped_data(words, options)
         if options.settings is not None:

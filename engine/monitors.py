@@ -14,6 +14,7 @@ from ..common.memory import GIB, peak_memory
 from ..common.settings import Settings
 from ..methods import Method, Output
 from ..methods.ops import full_precision, unit
+from ..pipelines.batch import Batch
 
 LOWEST_SPREAD = 0.1
 LOWEST_RANK = 2.5
@@ -156,10 +157,11 @@ class Monitors:
         if self._features is None and backbone.training and torch.is_grad_enabled():
             self._features = features.detach()
 
-    def observe(self, batch: Any) -> None:
+    def observe(self, batch: Batch[Any], output: Output) -> None:
         """After each step. The backbone's first rows are the batch's first view."""
-        if self._features is not None:
-            features = self._features[: len(batch)]
+        features = self._features if output.features is None else output.features
+        if features is not None:
+            features = features[: len(batch)]
             self._latest = features.flatten(2).mean(2) if features.ndim > 2 else features
             if self.probe is not None:  # every rank holds the same probe
                 self.probe(gather(batch.ids), gather(self._latest))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from ..common.errors import UserError
+from ..common.errors import UserError, cannot_read
 from ..pipelines.images.decode import open_picture
 from ..pipelines.images.pixels import BadImage
 from ..pipelines.images.sources.base import is_image_name
@@ -112,7 +112,7 @@ def _read_voc(root: Path, listing: Path | None) -> list[Annotated]:
             objects = [_voc_object(entry) for entry in tree.findall("object")]
             size = _stated_size(tree.findtext("size/width"), tree.findtext("size/height"))
         except (OSError, ElementTree.ParseError, ValueError) as error:
-            raise UserError(f"Cannot read {xml}: {getattr(error, 'strerror', None) or error}.") from error
+            raise cannot_read(xml, error) from error
         pictures.append(Annotated(files[key], list(filter(_has_area, objects)), size))
     return pictures
 

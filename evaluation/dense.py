@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..common.errors import UserError
+from ..common.errors import cannot_read
 from ..models.encoders.images import ImageEncoder
 from ..pipelines.images.decode import open_picture
 from ..pipelines.images.pixels import BadImage
@@ -20,7 +20,7 @@ def read_picture(path: Path, encoder: ImageEncoder, device: torch.device) -> Ten
     try:
         pixels, _ = open_picture(path.read_bytes()).decode(wanted)
     except (BadImage, OSError) as error:
-        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+        raise cannot_read(path, error) from error
     return torch.from_numpy(pixels.astype(np.float32) / wanted.white).to(device).permute(2, 0, 1)
 
 

@@ -9,8 +9,6 @@ import warnings
 import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 from ..pipelines.randomness import sample_ids
@@ -27,6 +25,10 @@ NEVER = -1e4  # the logit of a class that has no image
 
 def fit_head(train: Labelled, classes: int, penalty: float) -> nn.Linear:
     """It takes features of unit length."""
+    # Imported here, which saves `predict` a second.
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+
     features = F.normalize(train.features).cpu()
     mean = features.mean(0)
     scale = features.var(0, correction=0).mean().sqrt().clamp_min(1e-6)

@@ -36,7 +36,7 @@ class Logging(Hook):
 
     def after_step(self, batch: Batch[Any], output: Output) -> None:
         run = self.run
-        self._monitors.observe(batch)
+        self._monitors.observe(batch, output)
         if run.step == 1 and run.is_main:
             run.task.show(batch, run.folder.board)
         if run.is_log_step or run.step == self._first_step:
