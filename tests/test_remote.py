@@ -88,17 +88,6 @@ def test_shards_are_usable_before_their_download_ends(s3, tmp_path):
     assert open_source(f"{url}/1*.tar").names() == [f"{shard}_0.jpg" for shard in (1, *range(10, 16))]
 
 
-def test_small_samples_are_listed_and_read_in_a_few_requests(s3, tmp_path, monkeypatch):
-    local = write_shards(tmp_path / "shards", 1, 200, 30_000)
-    url = s3.upload(local, "small")
-    requests = []
-    fetch = urls.Url.fetch
-    monkeypatch.setattr(urls.Url, "fetch", lambda *given: requests.append(given) or fetch(*given))
-    monkeypatch.setattr("viewmill.common.byte_files.DOWNLOAD_THREADS", 0)
-    assert contents(open_source(f"{url}/0.tar")) == contents(open_source(local))
-    assert len(requests) < 20
-
-
 def test_the_cache_keeps_to_its_budget_and_other_data_makes_room(s3, tmp_path, monkeypatch):
     monkeypatch.setenv("VIEWMILL_CACHE_GB", "0.0005")
     for name in "first", "second":

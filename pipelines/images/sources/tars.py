@@ -10,8 +10,7 @@ from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import IO, BinaryIO
 
-from ....common.byte_files import HEADER_BUFFER, STREAM_BUFFER, ByteFile, RemoteFile
-from ....common.download_cache import SEGMENT_BYTES
+from ....common.byte_files import HEADER_BUFFER, STREAM_BUFFER, ByteFile
 from ....common.errors import UserError
 from .labels import printable
 from .reading import may_be_dicom, starts_as_dicom
@@ -22,7 +21,6 @@ TAR_ERRORS = (tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError, V
 END_MARK_BYTES = 2 * tarfile.BLOCKSIZE
 COMPRESSED_MAGICS = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
 USTAR_AT = 257
-SMALL_MEMBER_BYTES = 2**18  # a request for the next header takes longer than downloading this much
 
 
 class _StrictHeader(tarfile.TarInfo):
@@ -64,7 +62,7 @@ class Tar:
         latest: dict[str, tarfile.TarInfo] = {}
         stream = self.file.stream(STREAM_BUFFER if self.sequential else HEADER_BUFFER)
         with _reading(self.file.path, members), tarfile.open(fileobj=stream, tarinfo=_StrictHeader) as archive:
-            for header in self._headers(archive):
+            for header in archive:
                 if header.isdir():
                     continue
                 if not header.name:  # a long name is kept outside the header, where no checksum covers it
@@ -76,17 +74,6 @@ class Tar:
                 members[-1] = _inspected(members[-1], archive)
             _check_end(archive)
         return members
-
-    def _headers(self, archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
-        """Where a remote file's headers lie close together, they come in whole segments, which the cache keeps."""
-        downloaded = None
-        for count, header in enumerate(archive, 1):
-            segment = header.offset // SEGMENT_BYTES
-            are_close = count > 2 and archive.offset < count * SMALL_MEMBER_BYTES
-            if isinstance(self.file, RemoteFile) and are_close and segment != downloaded:
-                self.file.download(segment)
-                downloaded = segment
-            yield header
 
     def read(self, member: Member) -> bytes:
         with _reading(self.file.path, [member]):
