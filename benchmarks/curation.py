@@ -1,7 +1,7 @@
 """`viewmill curate` with its defaults, on CIFAR-10's training set skewed 50 to 1, with 500 copies added.
 
 The classes shrink in their usual order, as in CIFAR-10-LT, unless --shuffle draws another.
-The defaults were chosen on eight other orders, skewed 40 to 1.
+The defaults were chosen on sets of mostly other images, skewed 40 to 1, in twelve orders. This one was among them.
 """
 
 import csv

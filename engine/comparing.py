@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 
 
 class Compared(NamedTuple):
-    """Best first. Without labels there are no standings or sides, and the order is that of LiDAR."""
+    """Best first. Without labels there are no standings or sides, and the order is that of RankMe."""
 
     standings: list[Standing]
     entries: dict[str, Entry]
@@ -53,16 +53,16 @@ class Compared(NamedTuple):
             return f"{best} is the only model given, so there is nothing to compare it with."
         if self.standings:
             return f"{best} scores highest. It is {relations(self.standings)}."
-        fullest = max(self.entries, key=lambda name: self.entries[name].label_free.rankme)
-        leaders = "LiDAR and RankMe" if fullest == best else f"LiDAR, and {fullest} the highest RankMe"
+        by_lidar = max(self.entries, key=lambda name: self.entries[name].label_free.lidar)
+        leaders = "RankMe and LiDAR" if by_lidar == best else f"RankMe, and {by_lidar} the highest LiDAR"
         return f"Without labels, viewmill cannot know which model is best. {best} has the highest {leaders}."
 
     def caveat(self) -> str:
         """On the scores that need no labels."""
         widths = {entry.label_free.width for entry in self.entries.values()}
         if len(widths) > 1:
-            return "These models' features differ in width, so their LiDAR and RankMe cannot be compared."
-        return "LiDAR and RankMe are hints among runs of one method. They do not compare different methods."
+            return "These models' features differ in width, so their RankMe and LiDAR cannot be compared."
+        return "RankMe and LiDAR show a collapse, but are only weak hints of quality, even among runs of one method."
 
     def as_json(self) -> Result:
         models = [self._row(name) for name in self.entries]
@@ -143,7 +143,7 @@ def compare_models(
 
 
 def _merit(entry: Entry) -> float:
-    return int(entry.scored.hits.sum()) if entry.scored else entry.label_free.lidar
+    return int(entry.scored.hits.sum()) if entry.scored else entry.label_free.rankme
 
 
 def _runs(names: Sequence[str]) -> dict[str, Path]:

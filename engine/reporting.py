@@ -39,7 +39,7 @@ SOURCE = "the source weights"
 RANDOM = "random weights"
 NO_LABELS = (
     "Without labels, viewmill cannot know how good the result is. Five labelled images of each class would show a "
-    "large change: give them to `viewmill compare`. Until then, go by LiDAR and the neighbours."
+    "large change: give them to `viewmill compare`. Until then, go by RankMe and the neighbours."
 )
 START_KEPT = "Training made the weights worse on labelled images, so the run handed over the source weights."
 Sections = dict[str, object]  # the variables of the page's template

@@ -12,6 +12,7 @@ from sklearn.model_selection import StratifiedKFold
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import scale
 
+from ..common.collectives import rank
 from ..common.progress import Progress
 from ..common.workers import Workers
 from ..models.encoders.graphs import GraphEncoder
@@ -57,7 +58,7 @@ def _logistic(features: Array, labels: Array, split: Split) -> float:
 
 
 def cross_validate(
-    features: Array, labels: Array, penalties: tuple[float, ...] | None, seed: int = 0, title: str = "fold"
+    features: Array, labels: Array, penalties: tuple[float, ...] | None, seed: int = 0
 ) -> dict[str, float]:
     """The mean accuracy over the folds and its deviation, in percent. Without `penalties`, by logistic regression."""
     features = features.astype(np.float64)
@@ -67,7 +68,10 @@ def cross_validate(
         score = partial(_logistic, features, labels)
     scores = np.empty(FOLDS)
     # The warning is of classes too rare to be in every fold.
-    with warnings.catch_warnings(action="ignore", category=UserWarning), Progress(title, FOLDS) as progress:
+    with (
+        warnings.catch_warnings(action="ignore", category=UserWarning),
+        Progress("fold", FOLDS, shown=rank() == 0) as progress,
+    ):
         splits = StratifiedKFold(FOLDS, shuffle=True, random_state=seed).split(features, labels)
         for fold, fold_score in enumerate(Workers().map(score, splits)):
             scores[fold] = fold_score
@@ -112,15 +116,13 @@ class Folds:
         need = f"Scoring needs {FOLDS} labelled {self._what} in each of two classes"
         return f"{need}, which {self._file.path} lacks. {advice}."
 
-    def _validate(self, features: Array, graph_penalties: tuple[float, ...], title: str) -> dict[str, float]:
+    def _validate(self, features: Array, graph_penalties: tuple[float, ...]) -> dict[str, float]:
         labels = np.unique(self._labels, return_inverse=True)[1]
-        return cross_validate(
-            features, labels, None if self._file.is_one_graph else graph_penalties, self._seed, f"{title}: fold"
-        )
+        return cross_validate(features, labels, None if self._file.is_one_graph else graph_penalties, self._seed)
 
-    def score(self, encoder: GraphEncoder, device: torch.device, title: str = "scoring") -> dict[str, float]:
+    def score(self, encoder: GraphEncoder, device: torch.device) -> dict[str, float]:
         features = encoder.encode(self._file, torch.tensor(self._ids), device).cpu().numpy()
-        return self._validate(features, (GCC_GRAPH_PENALTY,) if encoder.walks else SEARCHED_PENALTIES, title)
+        return self._validate(features, (GCC_GRAPH_PENALTY,) if encoder.walks else SEARCHED_PENALTIES)
 
     @cached_property
     def degree_baseline(self) -> dict[str, float]:
@@ -131,7 +133,7 @@ class Folds:
         else:
             by_graph = np.split(degrees.clip(max=MOST_DEGREE), self._file.starts[1:-1].numpy())
             features = np.log1p([np.bincount(by_graph[number], minlength=MOST_DEGREE + 1) for number in self._ids])
-        return self._validate(features, BASELINE_PENALTIES, "degrees alone")
+        return self._validate(features, BASELINE_PENALTIES)
 
 
 def _first_copies(file: GraphFile, ids: list[int]) -> list[int]:

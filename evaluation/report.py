@@ -31,8 +31,8 @@ NOT_CURVES = ("step", "epoch", "skipped", "knn_k", "knn_shared_images", "knn_bad
 MAIN_CURVES = {
     "knn_top1": "held-out kNN accuracy (%)",
     "loss": "loss",
-    "lidar": "LiDAR",
     "rankme": "RankMe",
+    "lidar": "LiDAR",
     "online_probe": "linear probe on training views (%)",
     "spread": "spread (0 means collapse)",
     "effective_rank": "effective rank",

@@ -68,12 +68,12 @@ def folds(
     say(f"{file.account}\n{scored.describe()}")
     if scored.shortage:
         raise UserError(scored.shortage)
-    return {
-        **scored.score(encoder, device),
-        "repeats": scored.repeats,
-        "untrained": scored.score(encoder.untrained_baseline(file, device), device, "untrained network"),
-        "degree": scored.degree_baseline,
-    }
+    say("Scoring the encoder (1 of 3).")
+    trained = scored.score(encoder, device)
+    say("Scoring the untrained network (2 of 3).")
+    untrained = scored.score(encoder.untrained_baseline(file, device), device)
+    say("Scoring the degrees alone (3 of 3).")
+    return {**trained, "repeats": scored.repeats, "untrained": untrained, "degree": scored.degree_baseline}
 
 
 def rank(

@@ -20,7 +20,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_paths(parser, "--val", "to score on (default: the data's val or test split, or a fifth of it)", required=False)
     parser.add_argument("--size", type=positive, metavar="PIXELS", help="for all models (default: each one's own)")
-    parser.add_argument("--samples", type=positive, metavar="N", help="images for LiDAR and RankMe")
+    parser.add_argument("--samples", type=positive, metavar="N", help="images for RankMe and LiDAR")
     parser.add_argument("--out", type=Path, default=Path("compare.html"), metavar="FILE.html", help="(compare.html)")
     add_json(parser)
 
@@ -51,10 +51,10 @@ def _table(compared: "Compared") -> str:
         for row, standing in zip(rows[1:], compared.standings, strict=True):
             row += _knn_cells(standing)
         notes.append(f"kNN is in percent, with 95% intervals, on {len(compared.sides.val):,} images.")
-    rows[0] += ["LiDAR", "RankMe", "width", "sample"]
+    rows[0] += ["RankMe", "LiDAR", "width", "sample"]
     for row, entry in zip(rows[1:], compared.entries.values(), strict=True):
         scores = entry.label_free
-        row += [f"{scores.lidar:.1f}", f"{scores.rankme:.1f}", str(scores.width), f"{scores.images:,}"]
+        row += [f"{scores.rankme:.1f}", f"{scores.lidar:.1f}", str(scores.width), f"{scores.images:,}"]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return "\n".join([*lines, *notes, compared.caveat()])
