@@ -23,6 +23,7 @@ from ..pipelines.images.sources import Source, open_dataset, open_source
 from ..pipelines.images.sources.base import select
 from ..pipelines.images.sources.labels import label_names
 from ..pipelines.images.sources.opening import LISTING_SUFFIXES
+from ..pipelines.images.sources.skipped import examples
 from ..pipelines.tables import write_table
 from .auto import DINOV2, Network, is_at_hand
 from .config import Paths, UsablePath
@@ -119,6 +120,9 @@ def curate_data(request: Curating) -> Curated:
     if dropped:
         write_table(dropped, ("name", "reason", "copy_of"), _dropped_rows(source, ids, selection))
 
+    lost = sorted(set(source.classes) - set(kept.classes))
+    if lost:
+        say(f"No image is left of {len(lost):,} class(es): {examples(lost)}. Raise --keep if you need them.")
     held_out = sum(map(len, filter(None, (dataset.val, *dataset.unused.values()))))
     if held_out:
         say(f"{out} holds only training images. To score a run on the held-out ones, give them with --val.")

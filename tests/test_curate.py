@@ -130,3 +130,8 @@ def test_without_a_model_the_first_default_at_hand_is_used(model, folder, tmp_pa
     networks.pop()
     assert "Name a run" in refusal("curate", "--data", folder, "--out", tmp_path / "more.csv")
     assert ".csv" in refusal("curate", "--data", folder, "--out", tmp_path / "more")
+
+
+def test_a_class_that_is_lost_is_named(model, tmp_path, capsys):
+    api.curate(write_classes(tmp_path / "data", 3, 2), tmp_path / "kept.csv", model, keep=0.1)
+    assert "No image is left of 2 class(es)" in capsys.readouterr().err
