@@ -122,12 +122,16 @@ def build(architecture: Architecture) -> Backbone[Tensor]:
 def measure_width(backbone: Backbone[Tensor], channels: int, sizes: Iterable[int]) -> None:
     """Set `width`, and find out now whether the backbone takes every view size."""
     backbone.eval()
+    widths = set()
     for size in sizes:
         try:
             with torch.no_grad():
                 backbone.width = backbone(torch.zeros(1, channels, size, size)).shape[1]
         except (RuntimeError, AssertionError, ValueError, TypeError) as error:
             raise UserError(f"The backbone cannot take {channels}-channel views of {size} px. {error}") from error
+        widths.add(backbone.width)
+    if len(widths) > 1:
+        raise UserError("The backbone's number of features depends on the view's size. End it with a pooling layer.")
     backbone.train()
 
 

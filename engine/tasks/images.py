@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,7 +22,7 @@ from ...models.vision import TORCHVISION_RESNET
 from ...pipelines.batch import Batch
 from ...pipelines.images.sources import open_dataset
 from ...pipelines.images.sources.resuming import as_first_read, describe_change
-from ...pipelines.images.views import by_resolution
+from ...pipelines.images.views import Ramp, by_resolution
 from ...pipelines.order import Order, Sweep
 from ..run_record import stored_fingerprint, weights_to_build_from
 from .base import BatchMemory, Task
@@ -66,12 +67,25 @@ class ImageTask(Task[ImageConfig]):
             if config.zero_init_residual and isinstance(backbone, str) and TORCHVISION_RESNET.fullmatch(backbone):
                 options = {"zero_init_residual": True, **options}
             self.encoder = ImageEncoder.untrained(backbone, wanted, options)
-        shapes = [view.scaled(scale).shape for view in config.views.values() for scale in config.ramp.scales()]
-        self.encoder.with_front(config.front).check_sizes({side for shape in shapes for side in shape})
+        self.encoder.with_front(config.front)
+        self._ramp = self._usable_ramp()
         self.scoring_batch: int | None = None
         # Clusters seldom change, so their latest scores are kept.
         self._latest_clusters = torch.empty(0, dtype=torch.long)
         self._latest_scores: dict[str, float] = {}
+
+    def _usable_ramp(self) -> Ramp:
+        """A backbone that takes no smaller views, such as Swin, trains at the full size throughout."""
+        try:
+            self._check_view_sizes(self.config.ramp.scales())
+        except UserError:
+            self._check_view_sizes([1])
+            return Ramp()
+        return self.config.ramp
+
+    def _check_view_sizes(self, scales: Iterable[float]) -> None:
+        shapes = [view.scaled(scale).shape for scale in scales for view in self.config.views.values()]
+        self.encoder.check_sizes({side for shape in shapes for side in shape})
 
     @property
     def has_validation_set(self) -> bool:
@@ -82,6 +96,8 @@ class ImageTask(Task[ImageConfig]):
         if self.samples != len(self.dataset.train):
             lines.append(f"This run began on all {self.samples:,} images, so it goes on training on all of them.")
         lines.append(f"Pixels: {self.encoder.preprocessing.format}; backbone {self.encoder.architecture.name}")
+        if self._ramp != self.config.ramp:
+            lines.append("The backbone cannot take smaller views, so the ramp is left out.")
         return "\n".join(lines)
 
     def fingerprint(self) -> str:
@@ -102,7 +118,7 @@ class ImageTask(Task[ImageConfig]):
 
     def batches(self, order: Order, steps: Iterable[int]) -> Iterator[Batch]:
         total = self.config.total_steps(order.steps_per_epoch)
-        for scale, stage in groupby(steps, lambda step: self.config.ramp.scale(step / total)):
+        for scale, stage in groupby(steps, lambda step: self._ramp.scale(step / total)):
             self.feed.set_scale(scale)
             yield from self.feed.batches(order, stage)
 
@@ -126,7 +142,10 @@ class ImageTask(Task[ImageConfig]):
     def work(self, steps: range, order: Order) -> float:
         total = self.config.total_steps(order.steps_per_epoch)
         sampled = steps[:: max(len(steps) // 1000, 1)]
-        return len(steps) * sum(self.config.ramp.scale(step / total) ** 2 for step in sampled) / len(sampled)
+        return len(steps) * fmean(self._share_of_work(step / total) for step in sampled)
+
+    def _share_of_work(self, progress: float) -> float:
+        return self._ramp.scale(progress) ** 2 * (1 - self.config.drop_tokens.share(progress))
 
     def sweep(self, order: Order, step: int, augmented: bool) -> Iterator[Batch]:
         return self.feed.sweep(Sweep(order, step), augmented)
