@@ -31,10 +31,11 @@ from viewmill.pipelines.images.sources import open_source
 
 NOVEL = "novel-categories"
 NOT_FROM_SCRATCH = (NOVEL, "adapt", "distil")
+TRANSFORMER_METHODS = ("dinov2", "lejepa", "mae")  # vit_accuracy.py has them
 METHODS = [
     name.removesuffix("-tiny")
     for name in recipe_names()
-    if name.endswith("-tiny") and not name.startswith(NOT_FROM_SCRATCH)
+    if name.endswith("-tiny") and not name.startswith(NOT_FROM_SCRATCH + TRANSFORMER_METHODS)
 ]
 PROBED_BY_BLOCK = ("deepcluster", "sela", "rotation", "colourisation", "inpainting")
 BLOCKS = (2, 3, 4)
@@ -51,6 +52,7 @@ AUGMENTATIONS = {
     "erasing": {"kornia.RandomErasing": {"scale": [0.1, 0.3], "p": 0.75}},
 }
 GRID_EPOCHS = 1
+GRID_METHOD = {"name": "simclr", "temperature": 0.15}  # with its head, as in the paper's study
 
 
 class Study:
@@ -175,7 +177,8 @@ class Study:
             name = f"grid-{first}-{second}"
             self.run(
                 name,
-                "simclr-tiny",
+                "parts/tiny",
+                method=GRID_METHOD,
                 epochs=GRID_EPOCHS,
                 **{f"views.both.{key}": value for key, value in view.items()},
             )

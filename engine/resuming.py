@@ -11,6 +11,11 @@ FREE_SETTINGS = (
     *("data", "val", "labels", "columns", "out", "threads", "compile", "triton", "cuda_graphs", "precision", "chunks"),
     *("loader", "loading", "augment", "monitor", "checkpoint", "memory", "dry_run", "log_with", "pack_crops"),
 )
+# By recipe, the settings that were tuned afresh after version 0.1.0, and so do not help to recognise its runs.
+RETUNED = {
+    "simclr-tiny": ("epochs", "ramp", "method", "optimiser"),
+    "simclr-digits": ("epochs", "ramp", "method", "optimiser", "views.both.size", "views.both.area"),
+}
 
 
 def compare(stored: dict[str, Any], asked: dict[str, Any], chosen: list[str]) -> tuple[list[str], list[str]]:
@@ -48,7 +53,7 @@ def _likely_recipes(stored: dict[str, Any], request: Request) -> list[str]:
     """Version 0.1.0 did not record the recipe's name. It is taken to be the one that the settings are nearest to."""
     recipes = {name: _fixed_settings(read_recipe(name).settings) for name in recipe_names()}
     distances = {
-        name: sum(stored.get(key) != value for key, value in settings.items() if key not in request.keys)
+        name: sum(stored.get(key) != value for key, value in settings.items() if _identifies(key, name, request))
         for name, settings in recipes.items()
         if settings.get("method.name") == stored["method.name"]
     }
@@ -56,6 +61,10 @@ def _likely_recipes(stored: dict[str, Any], request: Request) -> list[str]:
     if named not in distances or distances[named] == min(distances.values()):
         return request.recipes
     return [min(distances, key=distances.__getitem__)]
+
+
+def _identifies(key: str, recipe: str, request: Request) -> bool:
+    return key not in request.keys and not key.startswith(RETUNED.get(recipe, ()))
 
 
 def _fixed_settings(settings: dict[str, Any]) -> dict[str, Any]:

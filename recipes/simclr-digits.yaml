@@ -1,10 +1,12 @@
-# The demo. Digits must not be mirrored, and have no colour to jitter.
+# The demo. Digits must not be mirrored, have no colour to jitter, and are still legible at 16 px.
 base: simclr-tiny
-epochs: 64
-method: {temperature: 0.3}
+epochs: 30
+ramp: {first: 1}
+method: {temperature: 0.1}
 views:
   both:
-    area: [0.5, 1.0]
+    size: 16
+    area: [0.4, 1.0]
     flip: 0
     jitter: {p: 0}
     kornia:

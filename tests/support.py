@@ -70,6 +70,7 @@ _VARIANTS = {
     "dinov2 other targets": {"targets": "centring", "norm": True, "koleo_group": 4},
     "adapt with a teacher": {"teacher": TINY_VIT},
     "distil live": {"teacher": TINY_VIT, "teacher_size": 32, "cache_gib": 0},
+    "simclr with a head": {"head": True, "temperature": 0.15},
     "moco-v2 symmetric": {"symmetric": True, "queue": 7},
     "lewel-b averaged norm": {"averaged_norm": True},
     "inpainting adversarial": {"adversarial": 0.01, "mask": "centre"},

@@ -45,8 +45,9 @@ def clock(monkeypatch):
 
 @pytest.mark.parametrize(("early", "late"), [(2, 2), (1, 4), (5, 1)], ids=["steady", "slowing", "quickening"])
 def test_a_timed_run_ends_on_time_with_a_whole_schedule(folder, tmp_path, clock, early, late):
+    settings = {"monitor.evaluations": 2, "optimiser.schedule": "cosine"}
     clock.step = lambda number: early if clock.now < 50 else late
-    rows = metrics(train("simclr", folder, tmp_path, minutes=2, batch_size=4, **{"monitor.evaluations": 2}))
+    rows = metrics(train("simclr", folder, tmp_path, minutes=2, batch_size=4, **settings))
     assert 100 < clock.now <= 120
     assert rows[-1]["step"] == record(tmp_path)["steps"]
     assert "knn_top1" in rows[-1]

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from sklearn.neighbors import KNeighborsClassifier
+from torch import nn
 
-from support import QUICK
+from support import QUICK, stepper_and_batch
 from viewmill import api
 
 CLASSES = 4
@@ -53,3 +55,31 @@ def test_a_short_run_beats_the_same_run_with_its_update_switched_off(gratings, t
     untrained = held_out_accuracy(gratings, tmp_path / "untrained", lr=0)
     trained = held_out_accuracy(gratings, tmp_path / "trained")
     assert trained > untrained + 0.25
+
+
+def test_without_a_head_the_loss_is_that_of_the_backbones_features():
+    stepper, batch = stepper_and_batch("simclr", precision="fp64")
+    method = stepper.method
+    features = nn.functional.normalize(method.backbone(batch.stacks[0]))
+    logits = (features @ features.T / method.config.temperature).fill_diagonal_(-torch.inf)
+    twins = torch.arange(len(logits), device=logits.device).roll(len(batch))
+    torch.testing.assert_close(method(batch).loss, nn.functional.cross_entropy(logits, twins))
+
+
+@pytest.mark.parametrize(
+    ("last_layers", "sizes"),
+    [([], {16, 24, 32}), ([nn.Flatten()], {32}), ([nn.Flatten(), nn.Linear(64, 8)], {32})],
+    ids=["any size", "width follows the size", "one size"],
+)
+def test_the_ramp_is_left_out_for_a_backbone_that_cannot_follow_it(folder, tmp_path, capsys, last_layers, sizes):
+    network = nn.Sequential(nn.Conv2d(3, 4, 8, 8), *last_layers)
+    trained_sizes = set()
+
+    def note_size(module, inputs):
+        if module.training and len(inputs[0]) > QUICK["batch_size"]:
+            trained_sizes.add(inputs[0].shape[-1])
+
+    network.register_forward_pre_hook(note_size)
+    api.train("simclr-tiny", folder, tmp_path, backbone=network, steps=6, **QUICK)
+    assert trained_sizes == sizes
+    assert ("ramp is left out" in capsys.readouterr().err) == (sizes == {32})

@@ -57,7 +57,8 @@ def test_the_views_are_the_trainers(folder, tmp_path, kornia):
         return take_step(stepper, batch, step)
 
     with mock.patch.object(Stepper, "__call__", recorded):
-        api.train("simclr-tiny", folder, tmp_path, epochs=2, precision="fp32", monitor={"evaluations": 0}, **settings)
+        training = {"epochs": 2, "precision": "fp32", "monitor.evaluations": 0, "ramp.first": 1}
+        api.train("simclr-tiny", folder, tmp_path, **training, **settings)
     loader = api.Loader(folder, "simclr-tiny", **settings)
     assert len(loader) == 2
     assert_same(contents([*loader, *loader]), trained)

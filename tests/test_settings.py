@@ -135,6 +135,24 @@ def test_what_the_user_changes_is_refused(folder, stopped, tmp_path):
             api.train(recipe, folder, stopped, **FLAGS | flags)
 
 
+def test_a_run_of_the_first_simclr_tiny_resumes_with_its_head(folder, tmp_path, monkeypatch):
+    released = shutil.copytree(recipes.BUILT_IN, tmp_path / "recipes")
+    (released / "simclr-tiny.yaml").write_text(
+        "base: parts/tiny\nepochs: 24\nmethod: {name: simclr, temperature: 0.15}"
+    )
+    # These flags hide several of the differences between simclr-tiny and simclr-cifar.
+    flags = FLAGS | {"backbone": "small", "lr": 0.004, "views.both.grey": 0.2}
+    run = tmp_path / "run"
+    with monkeypatch.context() as patch:
+        patch.setattr(recipes, "BUILT_IN", released)
+        whole = api.train("simclr-tiny", folder, tmp_path / "whole", **flags)
+        interrupted_after(patch, 2, lambda: api.train("simclr-tiny", folder, run, **flags))
+    record = json.loads((run / "run.json").read_text())
+    del record["request"], record["settings"]["method"]["head"]
+    (run / "run.json").write_text(json.dumps(record))
+    assert_identical(final_state(api.train("simclr-tiny", folder, run, **flags)), final_state(whole))
+
+
 def test_a_flag_that_is_left_out_differs_too(folder, runs):
     with pytest.raises(api.UserError, match="steps was 4, now None"):
         api.train("moco-v2-tiny", folder, runs / "whole", **QUICK | {"optimiser.weight_decay": 0.1})

@@ -209,14 +209,16 @@ def test_a_dry_run_gives_the_plan_and_the_end_and_keeps_nothing(folder, tmp_path
     monkeypatch.setattr("viewmill.engine.hooks.forecast.statistics.median", lambda seconds: 2.0)
     words = "--recipe", "simclr-tiny", "--data", folder, "--batch-size", 16, "--steps", 1831, "--compile", "false"
     monkeypatch.setattr("viewmill.engine.hooks.forecast.ENOUGH_SECONDS", 1e9)
-    main(["train", *map(str, words), "--dry-run", "--out", str(tmp_path / "run")])
+    main(["train", *map(str, words), "--dry-run", "--ramp.first", "1", "--out", str(tmp_path / "run")])
     said = capsys.readouterr().err
     assert "Memory: about" in said and "will end in about 1:00:00" in said and len(steps) == 31
     assert [path for path in tmp_path.iterdir() if "torchinductor" not in path.name] == []
 
 
 def test_the_log_has_the_gradient_norm_and_peak_memory_and_a_trace_can_be_written(folder, tmp_path):
-    run = api.train("simclr-tiny", folder, tmp_path, steps=3, **QUICK, **{"monitor.profile": True})
+    run = api.train(
+        "simclr-tiny", folder, tmp_path, steps=3, optimiser={"name": "adamw"}, **QUICK, **{"monitor.profile": True}
+    )
     assert all(row["gradient_norm"] > 0 and row["peak_memory_gib"] > 0 for row in metrics(run))
     events = json.loads((run / "trace.json").read_text())["traceEvents"]
     assert (

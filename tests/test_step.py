@@ -243,7 +243,7 @@ def test_each_tensor_gets_its_own_factor():
 
 def test_a_scheduled_decay_and_clipping_each_tensor_equal_torchs_parts():
     settings = {"precision": "fp64", "optimiser.final_weight_decay": 3, "optimiser.clip_each_norm": 0.05}
-    stepper, batch = stepper_and_batch("simclr", network=narrow_network(), **settings)
+    stepper, batch = stepper_and_batch("simclr", network=narrow_network(), optimiser={"name": "adamw"}, **settings)
     weight = stepper.method.backbone.net[0].weight
     twin = weight.detach().clone().requires_grad_()
     reference = torch.optim.AdamW([twin])
