@@ -1,9 +1,11 @@
-"""Images a second through whole training steps: our loop, the same fed ready-made views, and lightly's usual loop."""
+"""Images a second through whole training steps: our loop, the same fed ready-made views, and lightly's loops.
+
+All take views of their full size. lightly holds the set decoded wherever we do.
+"""
 
 import argparse
 import math
 import tempfile
-import time
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import repeat
@@ -11,22 +13,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from gpu_plan import GRAPHED, LIGHTLY, LIGHTLY_COMPILED, READY
-from torch import nn
+from gpu_plan import GRAPHED, READY
+from lightly_loop import LOOPS
 
 import harness
-import peers
 from harness import CORES, OURS, Figures, Tick
 from viewmill.engine.configure import load_config
-from viewmill.engine.launch import DTYPES, choose_precision
 from viewmill.engine.loop import Training
 from viewmill.engine.process import tune_process
-from viewmill.models import vision
 from viewmill.pipelines.images.sources import open_source
 
 tune_process()  # as the command line does; the peers gain from it too
-CONTENDERS = [OURS, READY, GRAPHED, LIGHTLY, LIGHTLY_COMPILED]
-WARMUP_SHARE = 0.04
+CONTENDERS = [OURS, READY, GRAPHED, *LOOPS]
+EAGER_ON_CPU = [OURS, READY, *(name for name, loop in LOOPS.items() if not loop.compiled)]
 # Case → its recipe, its data, and its batch on a GPU and on a CPU.
 CASES = {
     "simclr-tiny": ("cifar10", 256, 256),
@@ -37,7 +36,7 @@ CASES = {
 
 
 def ours(recipe: str, settings: dict[str, Any], ready_made: bool, tick: Tick) -> None:
-    training = Training(*load_config(recipe, settings | {"steps": 10**7, "monitor.evaluations": 0}))
+    training = Training(*load_config(recipe, settings))
     real = training.task.batches
 
     def counted(order: Any, steps: Iterable[int]) -> Iterator[Any]:
@@ -49,67 +48,9 @@ def ours(recipe: str, settings: dict[str, Any], ready_made: bool, tick: Tick) ->
     training.run()
 
 
-def lightly(
-    recipe: str,
-    files: list[str],
-    batch_size: int,
-    tick: Tick,
-    transform: Any = None,
-    seconds: float | None = None,
-    compiled: bool = False,
-    backbone_name: str | None = None,
-) -> nn.Module:
-    """Our backbone, precision and memory format, with lightly's transforms, heads and losses.
-
-    Given `seconds`, it follows the recipe's optimiser and schedule over that time, and returns the backbone.
-    """
-    from lightly.loss import NTXentLoss, SwaVLoss
-    from lightly.models import modules
-    from lightly.transforms import SimCLRTransform
-
-    config, _ = load_config(recipe)
-    device = harness.device()
-    swav = recipe.startswith("swav")
-    torch.backends.cudnn.benchmark = True
-    backbone = vision.build(vision.Architecture(backbone_name or config.backbone))
-    vision.measure_width(backbone, 3, [32])
-    width = backbone.width
-    head = modules.SwaVProjectionHead(width) if swav else modules.SimCLRProjectionHead(width, width)
-    prototypes = modules.SwaVPrototypes() if swav else nn.Identity()
-    model = nn.ModuleList([backbone, head, prototypes]).to(device, memory_format=torch.channels_last)
-    encode = nn.Sequential(backbone, head)
-    if compiled:
-        encode = torch.compile(encode, dynamic=False)
-    crops = peers.MULTI_CROP if swav else peers.TWO_VIEWS
-    small = SimCLRTransform(32, cj_strength=0.5, gaussian_blur=0.0)
-    transform = transform or (peers.lightly_transform(crops) if recipe.endswith("imagenet") else small)
-    criterion = SwaVLoss() if swav else NTXentLoss(config.method.temperature)
-    dtype = DTYPES[choose_precision("auto")]
-    groups = [
-        {"params": [each for each in model.parameters() if (each.ndim > 1) == decayed], "weight_decay": decay}
-        for decayed, decay in ((True, config.optimiser.weight_decay), (False, 0))
-    ]
-    optimiser = torch.optim.AdamW(groups, fused=True)
-    started = time.perf_counter()
-
-    for views in peers.epochs(peers.Job(files, crops, batch_size), lambda file: transform(peers.open_rgb(file))):
-        if seconds:
-            progress = (time.perf_counter() - started) / seconds
-            if progress >= 1:
-                break
-            for group in optimiser.param_groups:
-                group["lr"] = config.optimiser.lr * min(progress / WARMUP_SHARE, (1 + math.cos(math.pi * progress)) / 2)
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            outputs = [encode(view.contiguous(memory_format=torch.channels_last)) for view in views]
-            if swav:
-                prototypes.normalize()
-                outputs = [prototypes(nn.functional.normalize(output)) for output in outputs]
-            loss = criterion(outputs[:2], outputs[2:]) if swav else criterion(*outputs)
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-        tick(batch_size)
-    return backbone
+def lightly(name: str, recipe: str, settings: dict[str, Any], files: list[str], tick: Tick) -> None:
+    config, _ = load_config(recipe, settings)
+    LOOPS[name].train(config, files, tick)
 
 
 def racers(case: str, options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
@@ -119,26 +60,24 @@ def racers(case: str, options: argparse.Namespace, scratch: Path) -> dict[str, A
     source = open_source(data)
     files = [str(data.absolute() / source.name(image)) for image in range(len(source))]
     listing = scratch / "files.txt"
-    settings = {"data": listing, "batch_size": batch_size}
+    settings = {"data": listing, "batch_size": batch_size, "steps": 10**7, "ramp.first": 1, "monitor.evaluations": 0}
     if name == "photos":  # a few photos stand for a set that is too large to be resident
         files *= math.ceil(harness.EPOCH_ENTRIES / len(source))
         settings["loading.resident"] = False
     if options.backbone:
         settings["backbone"] = options.backbone
     listing.write_text("\n".join(files))
-    peer = partial(lightly, case, files, batch_size, backbone_name=options.backbone)
     return {
         OURS: partial(ours, case, settings | {"out": scratch / "full"}, False),
         READY: partial(ours, case, settings | {"out": scratch / "ready"}, True),
         GRAPHED: partial(ours, case, settings | {"out": scratch / "graphed", "cuda_graphs": True}, False),
-        LIGHTLY: peer,
-        LIGHTLY_COMPILED: partial(peer, compiled=True),
+        **{name: partial(lightly, name, case, settings, files) for name in LOOPS},
     }
 
 
 def time_case(case: str, options: argparse.Namespace) -> Figures:
     on_gpu = torch.cuda.is_available()
-    names = options.contenders or (CONTENDERS if on_gpu else [OURS, READY, LIGHTLY])
+    names = options.contenders or (CONTENDERS if on_gpu else EAGER_ON_CPU)
     with tempfile.TemporaryDirectory() as scratch:
         found = racers(case, options, Path(scratch))
         chosen = {name: found[name] for name in names if name.startswith(OURS) or harness.installed("lightly")}
