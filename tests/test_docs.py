@@ -28,7 +28,10 @@ def shortened(words, held):
     """A `train` command's further flags, with which it is quick and downloads nothing."""
     if "--recipe" not in words:
         return [*SHORT, *SMALL_VIEWS, "--backbone", "small", "--teacher", TINY_VIT]
-    _, method = load_config(words[words.index("--recipe") + 1])
+    recipe = words[words.index("--recipe") + 1]
+    if recipe.endswith("-tiny"):
+        return SHORT
+    _, method = load_config(recipe)
     by_domain = {"images": [*SMALL_VIEWS, "--backbone", "small"], "text": ["--backbone", str(held / "bert")]}
     return [*SHORT, *by_domain.get(method.domain, [])]
 
