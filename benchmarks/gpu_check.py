@@ -17,6 +17,7 @@ from typing import Any
 
 import psutil
 import torch
+
 from gpu_plan import PARTS, PYTHON, ROOT, Check, Results, checks_for, table
 
 SECONDS = 520  # for a whole command, with a margin for starting and ending

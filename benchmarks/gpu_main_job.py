@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 
 import torch
-from gpu_plan import ROOT
 
 import harness
+from gpu_plan import ROOT
 
 BATCHES_PER_EPOCH = 8
 

@@ -13,9 +13,10 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
-from gpu_plan import PARTS, PYTHON, ROOT
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+
+from gpu_plan import PARTS, PYTHON, ROOT
 
 LIMIT = 60e6  # bytes that can be copied to the machine for one command, beside the checkout
 PRESENT = [

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from gpu_plan import LIGHTLY, LIGHTLY_COMPILED
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 import harness
 import peers
+from gpu_plan import LIGHTLY, LIGHTLY_COMPILED
 from harness import CORES, Tick
 from viewmill.engine.launch import DTYPES, choose_precision
 from viewmill.engine.optimisers import Schedule, build_optimiser

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from gpu_plan import QUEUE, SINKHORN
 from torch import Tensor
 
 import harness
+from gpu_plan import QUEUE, SINKHORN
 from harness import OURS
 from viewmill.methods import ops
 

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lightly_loop import LOOPS
 
 import harness
 from harness import OURS
+from lightly_loop import LOOPS
 from viewmill import api
 from viewmill.engine.configure import load_config
 from viewmill.engine.process import tune_process

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from gpu_plan import GRAPHED, READY
-from lightly_loop import LOOPS
 
 import harness
+from gpu_plan import GRAPHED, READY
 from harness import CORES, OURS, Figures, Tick
+from lightly_loop import LOOPS
 from viewmill.engine.configure import load_config
 from viewmill.engine.loop import Training
 from viewmill.engine.process import tune_process

@@ -53,6 +53,7 @@ def mae(study: Study) -> dict[str, Any]:
 
 def dropping(study: Study) -> dict[str, Any]:
     return {
+        "all tokens, 1 epoch": scored_run(study, "all-tokens-briefly", "simclr-vit", epochs=1, **NO_DROPPING),
         "all tokens, 2 epochs": scored_run(study, "all-tokens", "simclr-vit", epochs=2, **NO_DROPPING),
         "dropping, 4 epochs": scored_run(study, "dropping", "simclr-vit"),
     }

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from gpu_plan import LIGHTLY, LIGHTLY_COMPILED
 
 import harness
 import training
 import vit_peers
+from gpu_plan import LIGHTLY, LIGHTLY_COMPILED
 from harness import OURS, Figures
 from viewmill.engine.configure import load_config
 from viewmill.engine.launch import DTYPES, start_accelerator
