@@ -9,22 +9,17 @@ import math
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from ..models.backbone import Backbone
 from ..pipelines.batch import Batch
-from .base import Output, Part, Setup
+from .base import Output
 from .ops import nt_xent
-from .parts.adapting import Adapting
+from .parts.adapting import Adaptable, Adapting
 from .parts.continuation import Continuation
 
 
-class Adapt(Continuation):
+class Adapt(Adaptable, Continuation):
     class Config(Adapting, Continuation.Config):
         temperature: PositiveFloat = 0.15
         """The softmax temperature of the contrastive loss."""
-
-    def __init__(self, config: Config, backbone: Backbone, setup: Setup) -> None:
-        super().__init__(config, backbone, setup)
-        self.adapters = config.adapters_for(backbone)
 
     def forward(self, batch: Batch) -> Output:
         if self.distillation is None:
@@ -38,19 +33,3 @@ class Adapt(Continuation):
         first, second = pooled.chunk(2)
         loss = nt_xent(first, second, self.config.temperature)
         return Output(loss, first, chance=math.log(2 * self.setup.batch_size - 1))
-
-    def after_update(self, step: int) -> None:
-        if self.adapters:
-            self.adapters.merge()
-
-    def optimiser_settings(self) -> dict[Part, dict[str, float]]:
-        settings = super().optimiser_settings()
-        if self.adapters:
-            settings[self.adapters] = {"share": self.config.adapter_share}
-        return settings
-
-    def describe(self) -> str:
-        lines = [super().describe()]
-        if self.adapters:
-            lines.append(self.adapters.describe())
-        return "\n".join(filter(None, lines))

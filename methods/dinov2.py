@@ -10,13 +10,14 @@ from ..models.backbone import Backbone
 from ..models.tokens import as_vision_transformer
 from ..pipelines.batch import Batch
 from ..pipelines.images.masks import block_masks
-from .base import Output, Part, Setup
+from .base import Output, Setup
 from .dino import DINO, GLOBAL_VIEWS
 from .ops import Term, koleo, unit_prototypes
-from .parts.adapting import Adapting
+from .parts.adapting import Adaptable, Adapting
+from .parts.prototype_head import PrototypeHead
 
 
-class DINOv2(DINO):
+class DINOv2(Adaptable, DINO):
     class Config(DINO.Config, Adapting):
         ibot_weight: NonNegativeFloat = 1.0
         """The weight of the loss on masked patches."""
@@ -47,7 +48,6 @@ class DINOv2(DINO):
         super().__init__(config, backbone, setup)
         self.register_buffer("patch_centre", torch.zeros(config.prototypes))
         self.patching = transformer.patching
-        self.adapters = config.adapters_for(backbone)
 
     def draw(self, batch: Batch) -> None:
         grid = self.patching.grid(batch.stacks[0])
@@ -74,21 +74,7 @@ class DINOv2(DINO):
         metrics = {"dino_loss": dino_loss, "ibot_loss": ibot_loss, "koleo_loss": koleo_loss}
         return Output(distillation + self.config.koleo_weight * koleo_loss, features=global_views[0], metrics=metrics)
 
-    def _embed(self, head: torch.nn.Module, pooled: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
+    def _embed(self, head: PrototypeHead, pooled: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
         """The class tokens and the masked patches share the head. No other patch enters it."""
         hidden = tokens.flatten(0, 1).index_select(0, self.hidden)
         return head(torch.cat([pooled, hidden])).split([len(pooled), len(hidden)])
-
-    def after_update(self, step: int) -> None:
-        if self.adapters:
-            self.adapters.merge()
-        super().after_update(step)
-
-    def optimiser_settings(self) -> dict[Part, dict[str, float]]:
-        settings = super().optimiser_settings()
-        if self.adapters:
-            settings[self.adapters] = {"share": self.config.adapter_share}
-        return settings
-
-    def describe(self) -> str:
-        return self.adapters.describe() if self.adapters else ""

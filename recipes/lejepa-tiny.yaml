@@ -1,3 +1,3 @@
 base: parts/tiny-vit
-epochs: 6
+epochs: 4
 method: {name: lejepa, sigreg_weight: 0.02, directions: 128, hidden: 256, width: 32}
