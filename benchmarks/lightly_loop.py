@@ -136,6 +136,7 @@ LOOPS = {
     "lightly, Albumentations": Loop(open_array, albumentations_view),
     "lightly, Albumentations, compiled": Loop(open_array, albumentations_view, compiled=True),
 }
+EAGER_LOOPS = [name for name, loop in LOOPS.items() if not loop.compiled]
 
 
 def _backbone(config: ImageConfig) -> nn.Module:

@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import harness
 from harness import OURS
-from lightly_loop import LOOPS
+from lightly_loop import EAGER_LOOPS, LOOPS
 from viewmill import api
 from viewmill.engine.configure import load_config
 from viewmill.engine.process import tune_process
@@ -61,6 +62,7 @@ class Contest:
         return ImageEncoder(backbone, Architecture(config.backbone), measured_preprocessing(config, self.source))
 
     def measure(self, train: Callable[[dict[str, Any]], ImageEncoder], **settings: Any) -> Scores:
+        torch.compiler.reset()  # each run compiles, from the cache on disk
         started = time.perf_counter()
         cpu_started = cpu_seconds()
         encoder = train(settings)
@@ -88,10 +90,10 @@ def main() -> None:
     tune_process()  # as the command line does; lightly gains from it too
     contest = Contest(options.data or harness.shared_images("cifar10"), 2000 if options.quick else None)
     steps = 20 if options.quick else options.steps
-    peers = options.cases or [name for name, loop in LOOPS.items() if not loop.compiled]
+    peers = options.cases or EAGER_LOOPS  # so short a run does not repay its compilation
     contenders = {name: (partial(contest.lightly, name), steps) for name in peers}
     contenders |= {name: (contest.ours, round(share * steps)) for name, share in OUR_LENGTHS.items()}
-    for name in [*peers, next(iter(OUR_LENGTHS))]:  # imports and compilation go untimed
+    for name in [*peers, next(iter(OUR_LENGTHS))]:  # untimed, to import the libraries and fill their caches
         train, _ = contenders[name]
         train({"steps": WARMUP_STEPS})
 

@@ -17,15 +17,15 @@ import torch
 import harness
 from gpu_plan import GRAPHED, READY
 from harness import CORES, OURS, Figures, Tick
-from lightly_loop import LOOPS
+from lightly_loop import EAGER_LOOPS, LOOPS
 from viewmill.engine.configure import load_config
 from viewmill.engine.loop import Training
 from viewmill.engine.process import tune_process
 from viewmill.pipelines.images.sources import open_source
 
 tune_process()  # as the command line does; the peers gain from it too
-CONTENDERS = [OURS, READY, GRAPHED, *LOOPS]
-EAGER_ON_CPU = [OURS, READY, *(name for name, loop in LOOPS.items() if not loop.compiled)]
+COMPILED = f"{OURS}, compiled"  # on a GPU it is so by default
+CONTENDERS = [OURS, READY, GRAPHED, COMPILED, *LOOPS]
 # Case → its recipe, its data, and its batch on a GPU and on a CPU.
 CASES = {
     "simclr-tiny": ("cifar10", 256, 256),
@@ -70,14 +70,21 @@ def racers(case: str, options: argparse.Namespace, scratch: Path) -> dict[str, A
     return {
         OURS: partial(ours, case, settings | {"out": scratch / "full"}, False),
         READY: partial(ours, case, settings | {"out": scratch / "ready"}, True),
+        COMPILED: partial(ours, case, settings | {"out": scratch / "compiled", "compile": True}, False),
         GRAPHED: partial(ours, case, settings | {"out": scratch / "graphed", "cuda_graphs": True}, False),
         **{name: partial(lightly, name, case, settings, files) for name in LOOPS},
     }
 
 
+def usual_contenders(on_gpu: bool, quick: bool) -> list[str]:
+    if on_gpu:
+        return [OURS, READY, GRAPHED, *LOOPS]
+    return [OURS, READY, *EAGER_LOOPS] if quick else [OURS, READY, COMPILED, *LOOPS]
+
+
 def time_case(case: str, options: argparse.Namespace) -> Figures:
     on_gpu = torch.cuda.is_available()
-    names = options.contenders or (CONTENDERS if on_gpu else EAGER_ON_CPU)
+    names = options.contenders or usual_contenders(on_gpu, options.quick)
     with tempfile.TemporaryDirectory() as scratch:
         found = racers(case, options, Path(scratch))
         chosen = {name: found[name] for name in names if name.startswith(OURS) or harness.installed("lightly")}
@@ -92,9 +99,7 @@ def time_case(case: str, options: argparse.Namespace) -> Figures:
 
 def main() -> None:
     parser = harness.parser(__doc__, CASES, "cifar10/train, or photos for the imagenet recipes")
-    parser.add_argument(
-        "--contenders", nargs="+", choices=CONTENDERS, help="default: all on a GPU, else the eager ones"
-    )
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, help="default: all that suit the device")
     parser.add_argument("--backbone", help="in place of the recipe's: small, or a torchvision ResNet")
     options = parser.parse_args()
     usual = list(CASES) if torch.cuda.is_available() and not options.quick else ["simclr-tiny"]
