@@ -47,14 +47,14 @@ def changing(batch, step):
 @pytest.mark.parametrize("method", CAPTURABLE)
 def test_a_step_traced_once_and_replayed_gives_the_eager_weights(monkeypatch, triton_device, method):
     replays = 20 if method in OPTIMISERS else 3
-    if method.startswith("dinov2"):  # DINO's case covers its kernels, which the interpreter runs a row at a time
+    if method not in OPTIMISERS:  # those cover every kernel, and the interpreter is slow
         monkeypatch.delenv("VIEWMILL_TRITON")
     replace_cuda_graphs(monkeypatch)
     states = []
     for graphed in (False, True):
         torch.manual_seed(0)
         settings = {"cuda_graphs": graphed, "precision": "fp64"} | OPTIMISERS.get(method, {})
-        images = 4 if method.startswith(("swav", "dino")) else 16  # the interpreter takes their rows one at a time
+        images = 4 if method in ("swav", "dino") else 16  # the interpreter takes their rows one at a time
         network = None if takes_tokens(method) else narrow_network()
         stepper, batch = stepper_and_batch(method, network=network, images=images, **settings)
         weight = next(layer.weight for layer in stepper.method.backbone.modules() if isinstance(layer, nn.Conv2d))

@@ -289,10 +289,12 @@ def test_a_run_of_nothing_but_non_finite_steps_stops(folder, tmp_path):
     ],
 )
 def test_a_delay_in_a_stage_is_named_as_the_limit(folder, tmp_path, monkeypatch, stage, owner, name, delay):
-    train("simclr", folder, tmp_path / "warm", steps=1, **{"loading.resident": False})
+    # Its steps take next to no time, on any machine.
+    settings = {"backbone": nn.Conv2d(3, 4, 8, 8), "optimiser.name": "sgd", "ramp.first": 1, "loading.resident": False}
+    train("simclr", folder, tmp_path / "warm", steps=1, **settings)
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given: (time.sleep(delay), real(*given))[1])
-    run = train("simclr", folder / "class0", tmp_path / "run", steps=8, batch_size=4, **{"loading.resident": False})
+    run = train("simclr", folder / "class0", tmp_path / "run", steps=16, batch_size=4, **settings)
     assert json.loads((run / "run.json").read_text())["limit"] == stage
     assert Counter(row["limit"] for row in metrics(run)).most_common(1)[0][0] == stage
 

@@ -1,6 +1,8 @@
 """Images."""
 
+import copy
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean
@@ -76,16 +78,20 @@ class ImageTask(Task[ImageConfig]):
 
     def _usable_ramp(self) -> Ramp:
         """A backbone that takes no smaller views, such as Swin, trains at the full size throughout."""
-        try:
-            self._check_view_sizes(self.config.ramp.scales())
-        except UserError:
-            self._check_view_sizes([1])
-            return Ramp()
-        return self.config.ramp
+        ramp = self.config.ramp
+        self.encoder.check_sizes(self._view_sides([1]))
+        if ramp.first < 1:
+            # On a copy, as transformers' Swin shrinks its windows for good when it meets a small view.
+            trial = replace(self.encoder, backbone=copy.deepcopy(self.backbone))
+            try:
+                trial.check_sizes(self._view_sides(ramp.scales()))
+            except UserError:
+                return Ramp()
+        return ramp
 
-    def _check_view_sizes(self, scales: Iterable[float]) -> None:
+    def _view_sides(self, scales: Iterable[float]) -> list[int]:
         shapes = [view.scaled(scale).shape for scale in scales for view in self.config.views.values()]
-        self.encoder.check_sizes({side for shape in shapes for side in shape})
+        return sorted({side for shape in shapes for side in shape})
 
     @property
     def has_validation_set(self) -> bool:
