@@ -61,7 +61,8 @@ def our_step(recipe: str, settings: dict[str, Any]) -> tuple[Callable[[], Any], 
 
 
 def steps(recipe: str, size: int, batch_size: int, compiled: bool) -> Calls:
-    settings = settings_for(size, batch_size) | {"compile": compiled}
+    options = load_config(recipe)[0].backbone_options  # another backbone would lose them
+    settings = settings_for(size, batch_size) | {"compile": compiled, "backbone_options": options}
     ours, batch = our_step(recipe, settings)
     peer = partial(vit_peers.LightlyDINO, load_config(recipe, settings)[0], compiled=compiled)
     return {
@@ -157,7 +158,7 @@ def main() -> None:
     results = {
         case: loop(options)
         if case == "loop"
-        else harness.compare(CASES[case](options.compile), 2 if options.quick else 3)
+        else harness.compare(CASES[case](options.compile), 2 if options.quick else 7)
         for case in options.cases or (list(CASES)[:1] if options.quick else CASES)
     }
     harness.report(results, options.json)

@@ -187,7 +187,9 @@ def copies_of_weights(settings: Optimising) -> int:
 class Schedule:
     """Gives the optimiser each step's rate and weight decay through numbers on the device, as a CUDA graph needs."""
 
-    def __init__(self, optimiser: torch.optim.Optimizer, settings: Optimising, setup: Setup) -> None:
+    def __init__(
+        self, optimiser: torch.optim.Optimizer, settings: Optimising, setup: Setup, captured: bool = False
+    ) -> None:
         self._groups = optimiser.param_groups
         self._settings = settings
         self._setup = setup
@@ -198,7 +200,7 @@ class Schedule:
         for group, rate in zip(self._groups, self._rates, strict=True):
             group.update(lr=rate, weight_decay=0.0)
         # A fused kernel takes its decay from the host. AdamW's is a plain shrinking, which can be done beside it.
-        self._shrinks = settings.name in ("adamw", "muon") and settings.final_weight_decay is not None
+        self._shrinks = captured and settings.name in ("adamw", "muon") and settings.final_weight_decay is not None
         self._decay = self._rates.new_zeros(())
         self.rate = 0.0
 

@@ -109,7 +109,7 @@ class Stepper:
         bfloat16 = accelerator is not None and accelerator.mixed_precision == "bf16"
         groups = parameter_groups(method, config.optimiser, backbone_share, layer_shares)
         self.optimiser = build_optimiser(groups, config.optimiser, capturable, bfloat16)
-        self._schedule = Schedule(self.optimiser, config.optimiser, method.setup)
+        self._schedule = Schedule(self.optimiser, config.optimiser, method.setup, self._captured is not None)
         self._parameters = [parameter for group in self.optimiser.param_groups for parameter in group["params"]]
         self._has_heads = not set(self._parameters) <= set(method.backbone.parameters())
         self._clipper = TensorScaler()

@@ -65,8 +65,8 @@ def _attention(block: Any, first_only: Sequence[bool], stacks: Stacks) -> Stacks
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, dropout: float) -> Tensor:
-    """In bfloat16, torch's fused CPU kernel takes two to seven times as long as the plain products."""
-    if values.device.type != "cpu" or values.dtype != torch.bfloat16 or keys.shape[2] > MOST_UNFUSED_TOKENS:
+    """Torch's fused CPU kernel is seldom faster than the plain products, and in bfloat16 up to seven times as slow."""
+    if values.device.type != "cpu" or keys.shape[2] > MOST_UNFUSED_TOKENS:
         return F.scaled_dot_product_attention(queries, keys, values, dropout_p=dropout)
     shares = (queries * queries.shape[3] ** -0.5 @ keys.mT).softmax(3)
     return F.dropout(shares, dropout) @ values

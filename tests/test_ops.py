@@ -265,3 +265,12 @@ def test_nt_xent_from_half_of_its_matrix_equals_the_plain_formula(monkeypatch, p
     plain = F.cross_entropy(logits, torch.arange(2 * pairs).roll(pairs)).float()
     ours = ops.nt_xent(*views.chunk(2), temperature)
     assert_close(*((loss, torch.autograd.grad(3 * loss, views)) for loss in (ours, plain)), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("unfused", [{"cpu"}, set()])
+def test_a_momentum_on_the_device_moves_an_ema_as_a_number_does(monkeypatch, unfused):
+    monkeypatch.setattr("viewmill.methods.ops.momentum.UNFUSED_DEVICES", unfused)
+    target, online = torch.nn.Linear(3, 4), torch.nn.Linear(3, 4)
+    expected = 0.9 * target.weight.detach() + 0.1 * online.weight.detach()
+    ops.momentum_update(target, online, torch.tensor(0.9, dtype=torch.float64))
+    assert_close(target.weight.detach(), expected)

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from ...common.schedules import cosine
 
+UNFUSED_DEVICES = {"cpu"}  # where a multi-tensor call is a loop anyway
+
 
 def _averaged(network: nn.Module, buffers: bool) -> list[Tensor]:
     statistics = [buffer for buffer in network.buffers() if buffer.is_floating_point()] if buffers else []
@@ -16,12 +18,14 @@ def momentum_update(target: nn.Module, online: nn.Module, momentum: float | Tens
     """target ← m·target + (1 − m)·online, in multi-tensor calls. `buffers` includes the batch-norm statistics."""
     moved = _averaged(target, buffers)
     towards = _averaged(online, buffers)
-    if isinstance(momentum, Tensor):  # a multi-tensor lerp takes only a weight that the host knows
+    if not isinstance(momentum, Tensor):
+        torch._foreach_lerp_(moved, towards, 1 - momentum)
+    elif momentum.device.type in UNFUSED_DEVICES:  # one pass over memory
+        torch._foreach_lerp_(moved, towards, [(1 - momentum).to(moved[0].dtype)] * len(moved))
+    else:  # a fused lerp takes only a weight that the host knows
         steps = torch._foreach_sub(towards, moved)
         torch._foreach_mul_(steps, (1 - momentum).to(moved[0].dtype))
         torch._foreach_add_(moved, steps)
-    else:
-        torch._foreach_lerp_(moved, towards, 1 - momentum)
 
 
 def annealed_momentum(start: float, progress: float) -> float:
