@@ -14,6 +14,7 @@ from ..common.devices import can_compile
 from ..common.errors import UserError
 from ..methods import Method, Output
 from ..methods.ops.scaling import TensorScaler
+from ..models.adapters import Adapters
 from ..models.backbone import Backbone
 from ..models.norms import running_statistics, synchronise_batch_norms
 from ..models.surgery import replace_layers
@@ -111,7 +112,9 @@ class Stepper:
         self.optimiser = build_optimiser(groups, config.optimiser, capturable, bfloat16)
         self._schedule = Schedule(self.optimiser, config.optimiser, method.setup, self._captured is not None)
         self._parameters = [parameter for group in self.optimiser.param_groups for parameter in group["params"]]
-        self._has_heads = not set(self._parameters) <= set(method.backbone.parameters())
+        adapters = [layer for layer in method.modules() if isinstance(layer, Adapters)]
+        self._below_heads = nn.ModuleList([method.backbone, *adapters])
+        self._has_heads = not set(self._parameters) <= set(self._below_heads.parameters())
         self._clipper = TensorScaler()
         self._guard = StatisticsGuard(method)
         self.skipped = torch.zeros((), device=device)  # steps that had a non-finite gradient
@@ -158,7 +161,7 @@ class Stepper:
         else:
             output.loss.backward()
         if step < self._head_steps:
-            self.method.backbone.zero_grad()
+            self._below_heads.zero_grad()
         self.method.before_update(step)
         gradient_norm = self._update()
         self.method.after_update(step)

@@ -184,3 +184,13 @@ def test_dinov2_from_transformers_learns_through_adapters_and_goes_back(folder, 
     moved = [not torch.equal(*pair) for pair in zip(start.net.parameters(), exported.parameters(), strict=True)]
     names = [name for (name, _), has_moved in zip(exported.named_parameters(), moved, strict=True) if has_moved]
     assert {name.split(".")[2] for name in names if ".layer." in name} == {"2", "3"}
+
+
+def test_adapters_wait_for_the_new_heads(folder, tmp_path):
+    settings = {"weights": TINY_VIT, "backbone": "", "method.whole_blocks": 0, "continuing.head_steps": 2}
+    start = load_image_encoder(TINY_VIT).backbone.net.state_dict()
+    moved = []
+    for steps in (2, 3):
+        state = final_state(train("dinov2", folder, tmp_path / str(steps), steps=steps, **settings))
+        moved.append([name for name, value in start.items() if not value.equal(state[f"method/backbone.net.{name}"])])
+    assert not moved[0] and any("qkv.weight" in name for name in moved[1])
