@@ -147,9 +147,8 @@ def parameter_groups(
     for parameter in method.parameters():
         if parameter.requires_grad:
             is_weight = settings.decay_vectors or parameter.squeeze().ndim > 1
-            options = {"adapt": is_weight, "share": 1.0, "orthogonal": parameter in matrices} | overrides.get(
-                parameter, {}
-            )
+            options = {"adapt": is_weight, "share": 1.0, "orthogonal": parameter in matrices}
+            options |= overrides.get(parameter, {})
             options["share"] *= 1.0 if is_weight else settings.vector_share
             options["share"] *= layer_shares.get(parameter, 1.0)
             groups.setdefault(tuple(options.items()), options | {"params": []})["params"].append(parameter)

@@ -26,11 +26,6 @@ def _features(backbone: Backbone[Inputs], inputs: Inputs, keep: Tensor | None, m
     return backbone.features(inputs, keep, mask)
 
 
-def joined(parts: Sequence[Features]) -> Features:
-    pooled = torch.cat([part.pooled for part in parts])
-    return Features(pooled, torch.cat([part.tokens for part in parts]), parts[0].grid)
-
-
 class TrainingBackbone(Backbone):
     """Stands in a method for a plain backbone, whose weights it shares under the same names.
 
@@ -72,9 +67,16 @@ class TrainingBackbone(Backbone):
     def features(self, inputs: Chunkable, keep: Tensor | None = None, mask: Tensor | None = None) -> Features:
         if self.chunks == 1:
             return self._features(inputs, keep, mask)
+        return self._features_in_chunks(self._features, inputs, keep, mask)
+
+    def _features_in_chunks(
+        self, encode: Callable[..., Features], inputs: Chunkable, keep: Tensor | None, mask: Tensor | None
+    ) -> Features:
         chunks = inputs.chunk(self.chunks)
         keeps, masks = ([None] * len(chunks) if each is None else each.chunk(self.chunks) for each in (keep, mask))
-        return joined(self._cached(self._features, list(zip(chunks, keeps, masks, strict=True))))
+        parts = self._cached(encode, list(zip(chunks, keeps, masks, strict=True)))
+        pooled = torch.cat([part.pooled for part in parts])
+        return Features(pooled, torch.cat([part.tokens for part in parts]), parts[0].grid)
 
     def pooled(self, inputs: Chunkable) -> Tensor:
         return self.forward(inputs)

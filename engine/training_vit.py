@@ -10,7 +10,7 @@ from torch import Tensor
 from ..common.settings import Settings
 from ..models.backbone import Features
 from ..models.tokens import Crops, VisionTransformer
-from .training_backbone import TrainingBackbone, joined
+from .training_backbone import TrainingBackbone
 
 # Packing saves calls and costs copies. On a CPU it measures faster up to about this many tokens × channels.
 MOST_PACKED_VALUES_ON_CPU = 2**19
@@ -96,5 +96,7 @@ class TrainingViT(TrainingBackbone):
         return crops[0].images.device.type == "cpu" and tokens * self._token_width <= MOST_PACKED_VALUES_ON_CPU
 
     def _encode_in_chunks(self, crops: Crops) -> Features:
-        parts = self._cached(self._encode, [([chunk],) for chunk in crops.chunk(self.chunks)])
-        return joined([part for (part,) in parts])
+        def encode(images: Tensor, keep: Tensor | None, mask: Tensor | None) -> Features:
+            return self._encode([Crops(images, keep, mask, crops.needs_tokens)])[0]
+
+        return self._features_in_chunks(encode, crops.images, crops.keep, crops.mask)

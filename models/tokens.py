@@ -56,18 +56,6 @@ class Crops(NamedTuple):
     mask: Tensor | None = None
     needs_tokens: bool = False  # otherwise, their features may hold the pooled ones alone
 
-    def chunk(self, count: int) -> list["Crops"]:
-        size = -(-len(self.images) // count)
-        parts = [slice(start, start + size) for start in range(0, len(self.images), size)]
-        return [
-            Crops(self.images[rows], _rows(self.keep, rows), _rows(self.mask, rows), self.needs_tokens)
-            for rows in parts
-        ]
-
-
-def _rows(values: Tensor | None, rows: slice) -> Tensor | None:
-    return None if values is None else values[rows]
-
 
 def masked(patches: Tensor, mask: Tensor, token: Tensor | None) -> Tensor:
     """Embedded patches, channels last, with the token in place of some. Without a token, they become zero."""

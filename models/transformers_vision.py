@@ -53,7 +53,7 @@ class Transformers(Backbone[Tensor]):
     def grid(self, images: Tensor) -> tuple[int, int]:
         patch = self.net.config.patch_size
         height, width = (patch, patch) if isinstance(patch, int) else patch
-        return images.shape[2] // height, images.shape[3] // width
+        return Patching(height, width).grid(images)
 
     def _pool(self, output: Any) -> Tensor:
         states = output.last_hidden_state
