@@ -259,11 +259,13 @@ def test_every_triton_kernel_compiles_within_each_cards_shared_memory():
 @pytest.mark.parametrize(("pairs", "temperature"), [(1, 0.5), (7, 0.1), (24, 0.025), (37, 0.024), (37, 2.0)])
 def test_nt_xent_from_half_of_its_matrix_equals_the_plain_formula(monkeypatch, pairs, temperature):
     monkeypatch.setattr("viewmill.methods.ops.tiled.SQUARE_SIDE", 16)
+    monkeypatch.setattr("viewmill.methods.ops.tiled.KEPT_SQUARES", 4)  # the others are made again
     views = torch.randn(2 * pairs, 3).requires_grad_()  # in three dimensions, cosines come near 1 and -1
     directions = F.normalize(views.double())
     logits = (directions @ directions.T / temperature).fill_diagonal_(-torch.inf)
     plain = F.cross_entropy(logits, torch.arange(2 * pairs).roll(pairs)).float()
     ours = ops.nt_xent(*views.chunk(2), temperature)
+    ours.backward(retain_graph=True)  # which must leave the kept squares as they are
     assert_close(*((loss, torch.autograd.grad(3 * loss, views)) for loss in (ours, plain)), atol=1e-3, rtol=1e-3)
 
 

@@ -1,4 +1,4 @@
-"""InfoNCE against a batch, a queue or a bank. The logit matrix is never stored."""
+"""InfoNCE against a batch, a queue or a bank. Memory grows with their rows, and not with the logit matrix."""
 
 from typing import Any
 
@@ -49,16 +49,16 @@ class _MutualLogPartition(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor) -> Tensor:
-        sums = mutual_sums(rows)
-        ctx.save_for_backward(rows, sums)
+        sums, kept = mutual_sums(rows)
+        ctx.save_for_backward(rows, sums, *kept)
         return sums.log()
 
     @staticmethod
     @once_differentiable
     @full_precision
     def backward(ctx: Any, upstream: Tensor) -> Tensor:
-        rows, sums = ctx.saved_tensors
-        return mutual_gradient(rows, upstream / sums)
+        rows, sums, *kept = ctx.saved_tensors
+        return mutual_gradient(rows, kept, upstream / sums)
 
 
 @full_precision

@@ -1,7 +1,7 @@
 """The fused operations in torch, with logits made a cache-sized tile at a time. `kernels/` has them in Triton."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations_with_replacement
 
 import torch
@@ -16,6 +16,7 @@ _BUFFERS = Buffers(largest_kept=2**27)
 TILE_ROWS = 1024
 TILE_VALUES = 2**19
 SQUARE_SIDE = 512
+KEPT_SQUARES = 136  # of 1 MiB: all those of a batch of 4,096. Keeping one saves a quarter of its arithmetic.
 Ids = tuple[Tensor, Tensor] | None  # of the queries and of the keys; a query leaves out the keys that have its id
 LOWEST = -1e30  # stands for −∞ where a difference of two would be NaN
 
@@ -100,34 +101,39 @@ def key_gradient(queries: Tensor, keys: Tensor, own: int | None, log_sums: Tenso
     return gradient
 
 
-def _upper_tiles(rows: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
-    """exp(rows @ rows.T) with a zero diagonal, in the square tiles on and above it. Nothing guards against overflow."""
-    scaled = rows * LOG2_E
-    for down, across in combinations_with_replacement(_spans(len(rows), SQUARE_SIDE), 2):
-        powers = products(scaled[down], rows[across]).exp2_()
-        if down == across:
-            powers.fill_diagonal_(0)
-        yield down, across, powers
+def _upper_squares(rows: Tensor) -> Iterator[tuple[slice, slice]]:
+    return combinations_with_replacement(_spans(len(rows), SQUARE_SIDE), 2)
 
 
-def mutual_sums(rows: Tensor) -> Tensor:
-    """For each row i, Σ exp(rows[i] · rows[j]) over the other rows j."""
+def _mutual_powers(rows: Tensor, down: slice, across: slice) -> Tensor:
+    """A square of exp(rows @ rows.T), whose diagonal is zero. Nothing guards against overflow."""
+    powers = products(rows[down] * LOG2_E, rows[across]).exp2_()
+    return powers.fill_diagonal_(0) if down == across else powers
+
+
+def mutual_sums(rows: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """For each row i, Σ exp(rows[i] · rows[j]) over the other rows j; and the first squares, for the gradient."""
     sums = rows.new_zeros(len(rows))
-    for down, across, powers in _upper_tiles(rows):
+    kept: list[Tensor] = []
+    for down, across in _upper_squares(rows):
+        powers = _mutual_powers(rows, down, across)
         sums[down] += powers.sum(1)
         if down != across:
             sums[across] += powers.sum(0)
-    return sums
+        if len(kept) < KEPT_SQUARES:
+            kept.append(powers)
+    return sums, kept
 
 
-def mutual_gradient(rows: Tensor, upstream: Tensor) -> Tensor:
-    """That of `mutual_sums`, given the gradient with respect to its result."""
+def mutual_gradient(rows: Tensor, kept: Sequence[Tensor], upstream: Tensor) -> Tensor:
+    """That of `mutual_sums`, given the gradient with respect to its sums."""
     gradient = torch.zeros_like(rows)
-    for down, across, powers in _upper_tiles(rows):
-        powers *= upstream[down, None] + upstream[across]
-        gradient[down] += products(powers, rows[across].T)
+    for number, (down, across) in enumerate(_upper_squares(rows)):
+        powers = kept[number] if number < len(kept) else _mutual_powers(rows, down, across)
+        weights = (upstream[down, None] + upstream[across]).mul_(powers)
+        gradient[down] += products(weights, rows[across].T)
         if down != across:
-            gradient[across] += products(powers.T, rows[down].T)
+            gradient[across] += products(weights.T, rows[down].T)
     return gradient
 
 
