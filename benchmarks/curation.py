@@ -1,7 +1,7 @@
-"""`viewmill curate` with its defaults, on CIFAR-10's training set skewed 50 to 1, with 500 copies added.
+"""`viewmill curate --keep 0.2` on CIFAR-10's training set skewed 50 to 1, with 500 copies added.
 
 The classes shrink in their usual order, as in CIFAR-10-LT, unless --shuffle draws another.
-The defaults were chosen on sets of mostly other images, skewed 40 to 1, in twelve orders. This one was among them.
+Its settings were chosen on sets of mostly other images, skewed 40 to 1, in twelve orders. This one was among them.
 """
 
 import csv
@@ -21,6 +21,7 @@ from viewmill.pipelines.images.sources import open_source
 
 SKEW = 50
 COPIES = 500
+KEEP = 0.2
 
 
 def plant(data: Path, folder: Path, largest: int, shuffle: int | None) -> tuple[dict[str, int], dict[str, str]]:
@@ -55,7 +56,9 @@ def main() -> None:
         largest = 1000 if options.quick else 5000
         sizes, originals = plant(harness.shared_images("cifar10") / "train", folder / "data", largest, options.shuffle)
         started = time.process_time()
-        curated = api.curate(folder / "data", folder / "kept.csv", options.model, dropped=folder / "dropped.csv")
+        curated = api.curate(
+            folder / "data", folder / "kept.csv", options.model, keep=KEEP, dropped=folder / "dropped.csv"
+        )
         seconds = time.process_time() - started
         kept = open_source(folder / "kept.csv")
         with (folder / "dropped.csv").open(newline="") as file:

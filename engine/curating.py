@@ -39,7 +39,7 @@ class Curating(Settings):
     """The images to choose from."""
     out: UsablePath
     """The list or the pack to write."""
-    keep: float = Field(default=0.2, gt=0, allow_inf_nan=False)
+    keep: float = Field(default=1, gt=0, allow_inf_nan=False)
     """The share of the distinct images to keep, or above 1 their number. 1 drops only the copies."""
     seed: NonNegativeInt = Field(default=0, lt=2**63)
     """Of the draw."""
@@ -120,6 +120,8 @@ def curate_data(request: Curating) -> Curated:
     if dropped:
         write_table(dropped, ("name", "reason", "copy_of"), _dropped_rows(source, ids, selection))
 
+    if "keep" not in request.model_fields_set:
+        say("Only copies were dropped. To thin out the common kinds of image too, give a share such as --keep 0.2.")
     lost = sorted(set(source.classes) - set(kept.classes))
     if lost:
         say(f"No image is left of {len(lost):,} class(es): {examples(lost)}. Raise --keep if you need them.")

@@ -122,7 +122,7 @@ def label_free_scores(
 
 
 def curate(data: Data, out: str | Path, run: str | Path | None = None, **settings: Any) -> Curated:
-    """Write a list or a pack of the data's training images, without copies and with common kinds thinned out.
+    """Write a list or a pack of the data's training images, without copies. `keep` also thins out common kinds.
 
     `run` describes the images; by default, a public model does. `settings` are the command's flags, such as `keep=0.5`.
     """

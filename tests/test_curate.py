@@ -126,10 +126,19 @@ def test_without_a_model_the_first_default_at_hand_is_used(model, folder, tmp_pa
     networks = [curating.Network(name, 0, (16,)) for name in ("absent", str(model))]
     monkeypatch.setattr(curating, "DEFAULT_NETWORKS", networks)
     monkeypatch.setattr(curating, "is_at_hand", lambda network: Path(network.name).exists())
-    assert api.curate(folder / "class0", tmp_path / "kept.jsonl").kept == len(open_source(tmp_path / "kept.jsonl")) == 3
+    assert api.curate(folder / "class0", tmp_path / "kept.jsonl", keep=3).kept == 3
+    assert len(open_source(tmp_path / "kept.jsonl")) == 3
     networks.pop()
     assert "Name a run" in refusal("curate", "--data", folder, "--out", tmp_path / "more.csv")
     assert ".csv" in refusal("curate", "--data", folder, "--out", tmp_path / "more")
+
+
+def test_by_default_only_copies_are_dropped(model, tmp_path, capsys):
+    data = write_classes(tmp_path / "data", 3, 6)
+    shutil.copy(min(data.glob("class0/*")), data / "class0/again.png")
+    curated = api.curate(data, tmp_path / "kept.csv", model)
+    assert (curated.kept, curated.copies, curated.thinned) == (18, 1, 0)
+    assert "--keep" in capsys.readouterr().err
 
 
 def test_a_class_that_is_lost_is_named(model, tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""Drop the copies in a set of images, thin out its common kinds, and write a list that --data takes."""
+"""Drop the copies in a set of images, thin out its common kinds to --keep, and write a list that --data takes."""
 
 import argparse
 from pathlib import Path
@@ -15,7 +15,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         "--keep",
         type=above_zero,
         metavar="SHARE|N",
-        help="the share of the distinct images to keep (0.2), or their number; 1 drops only the copies",
+        help="thin out common kinds, down to this share or number of the distinct images (default: keep all)",
     )
     parser.add_argument("--dropped", type=Path, metavar="FILE", help="also list the other images, with the reasons")
     parser.add_argument("--seed", type=int, help="of the draw (0)")
