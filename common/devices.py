@@ -22,6 +22,16 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    from llvmlite.binding import get_host_cpu_features
+
+    uses_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"  # ATEN_CPU_CAPABILITY can forbid it
+    return uses_avx512 and bool(get_host_cpu_features().get("avx512bf16"))
+
+
 def allow_triton(allowed: bool) -> None:
     """A run's `triton` setting. It holds for the whole process, until the next run sets it."""
     global _triton_allowed

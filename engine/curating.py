@@ -28,7 +28,6 @@ from ..pipelines.tables import write_table
 from .auto import DINOV2, Network, is_at_hand
 from .config import Paths, UsablePath
 from .inference import open_for_inference, require_images
-from .launch import choose_precision
 
 # The second finds neighbours as well at four times the cost, and `auto` may have downloaded it already.
 DEFAULT_NETWORKS = (Network("timm/convnext_tiny.fb_in22k", 9.0, (96,)), DINOV2._replace(sizes=(168,)))
@@ -109,7 +108,7 @@ def curate_data(request: Curating) -> Curated:
     encoder = _open_encoder(request)
     device = default_device()
     pixel_format = encoder.preprocessing.for_data(source).format
-    describe = scoring_function(encoder, device, cpu_bfloat16=choose_precision("auto") == "bf16")
+    describe = scoring_function(encoder, device, cpu_bfloat16=True)
     ids, features = map_all(encoder, source, device, describe)
     selection = select_images(source, ids, features, pixel_format, request.keep, request.seed)
     kept = select(source, np.isin(np.arange(len(source)), selection.kept))

@@ -17,7 +17,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.state import AcceleratorState
 
 from ..common.collectives import ranks
-from ..common.devices import allow_triton, uses_triton
+from ..common.devices import allow_triton, has_bfloat16, uses_triton
 from ..common.errors import UserError
 from ..common.workers import usable_cores
 from .config import Config
@@ -74,11 +74,8 @@ def choose_precision(asked: str) -> str:
     if launcher := _launcher_precision():
         return choose_precision(launcher)
     if wants_cuda():
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    from llvmlite.binding import get_host_cpu_features
-
-    uses_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"  # ATEN_CPU_CAPABILITY can forbid it
-    return "bf16" if uses_avx512 and get_host_cpu_features().get("avx512bf16") else "fp32"
+        return "bf16" if has_bfloat16(torch.device("cuda")) else "fp16"
+    return "bf16" if has_bfloat16(torch.device("cpu")) else "fp32"
 
 
 def _refuse_unsupported_launch() -> None:

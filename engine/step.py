@@ -17,7 +17,7 @@ from ..methods.ops.scaling import TensorScaler
 from ..models.adapters import Adapters
 from ..models.backbone import Backbone
 from ..models.norms import running_statistics, synchronise_batch_norms
-from ..models.surgery import replace_layers
+from ..models.surgery import replace_layers, use_channels_last
 from ..models.tokens import VisionTransformer, as_vision_transformer
 from ..pipelines.batch import Batch
 from .config import Config
@@ -54,9 +54,7 @@ class StatisticsGuard:
 def place_method(method: Method, config: Config, device: torch.device) -> None:
     """Move it to the device, in the run's type and memory layout."""
     method.to(device, torch.float64 if config.precision == "fp64" else None).train()
-    for layer in method.modules():
-        if isinstance(layer, nn.Conv2d):
-            layer.to(memory_format=torch.channels_last)
+    use_channels_last(method)
 
 
 def _prepare_method(method: Method, config: Config, device: torch.device) -> None:

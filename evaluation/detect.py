@@ -15,11 +15,13 @@ from ..common.errors import UserError
 from ..models.backbone import Backbone
 from ..models.encoders.base import evaluating
 from ..models.encoders.images import ImageEncoder
+from ..models.memory import autocasting
 from ..models.norms import freeze_batch_norms
 from . import intervals
 from .annotations import Annotated, CocoObject
 from .average_precision import coco_mask, is_counted, mean_average_precision
 from .dense import read_picture
+from .features import fastest_dtype
 from .intervals import Result
 from .supervised import fit, shuffled, trainable_copy
 
@@ -33,8 +35,9 @@ REGIONS = 128
 class Pyramid(nn.Module):
     """The backbone's last four maps at strides 4 to 32. Those of other strides, such as a ViT's, are resampled."""
 
-    def __init__(self, backbone: Backbone, example: Tensor) -> None:
+    def __init__(self, backbone: Backbone, example: Tensor, dtype: torch.dtype) -> None:
         super().__init__()
+        self._dtype = dtype
         self.backbone = backbone
         self.out_channels = min(max(backbone.width // 4, 64), 256)
         with evaluating(backbone):
@@ -50,8 +53,10 @@ class Pyramid(nn.Module):
         ]
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        levels = self._levels(images.contiguous(memory_format=torch.channels_last))
-        return self.fpn(OrderedDict(zip(LEVELS, levels, strict=True)))
+        with autocasting(images.device, self._dtype):
+            levels = self._levels(images.contiguous(memory_format=torch.channels_last))
+            merged = self.fpn(OrderedDict(zip(LEVELS, levels, strict=True)))
+        return {name: level.float() for name, level in merged.items()}  # bfloat16 would misplace boxes by pixels
 
 
 def build_detector(encoder: ImageEncoder, classes: int, masks: bool, size: int, device: torch.device) -> nn.Module:
@@ -59,8 +64,9 @@ def build_detector(encoder: ImageEncoder, classes: int, masks: bool, size: int, 
     backbone = trainable_copy(encoder, device).backbone
     preprocessing = encoder.preprocessing
     anchors = tuple((4 * stride, 8 * stride) for stride in STRIDES)
+    example = torch.zeros(1, preprocessing.format.channels, 224, 224, device=device)
     detector = (MaskRCNN if masks else FasterRCNN)(
-        Pyramid(backbone, torch.zeros(1, preprocessing.format.channels, 224, 224, device=device)),
+        Pyramid(backbone, example, fastest_dtype(encoder, device)),
         classes + 1,
         min_size=size,
         max_size=size * 5 // 3,

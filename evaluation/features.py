@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..common.collectives import gather_uneven, rank, ranks
+from ..common.devices import has_bfloat16
 from ..common.errors import UserError
 from ..common.progress import Progress, say
 from ..models.backbone import average_pool
@@ -93,13 +94,17 @@ def feature_function(encoder: ImageEncoder, block: int | None = None) -> ViewFun
     return features
 
 
+def fastest_dtype(encoder: ImageEncoder, device: torch.device) -> torch.dtype:
+    """To autocast to. Deep images stay in float32, which keeps their levels."""
+    return torch.bfloat16 if has_bfloat16(device) and encoder.preprocessing.format.bits == 8 else torch.float32
+
+
 def scoring_function(
     encoder: ImageEncoder, device: torch.device, block: int | None = None, cpu_bfloat16: bool = False
 ) -> ViewFunction:
-    """The same under autocast, on a GPU that has bfloat16. Deep images stay in float32, which keeps their levels."""
+    """`feature_function` under autocast on a GPU, and on the CPU if it is allowed there."""
     features = feature_function(encoder, block)
-    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False) if device.type == "cuda" else cpu_bfloat16
-    dtype = torch.bfloat16 if has_bfloat16 and encoder.preprocessing.format.bits == 8 else torch.float32
+    dtype = fastest_dtype(encoder, device) if device.type == "cuda" or cpu_bfloat16 else torch.float32
 
     def autocast_features(views: Tensor) -> Tensor:
         with autocasting(device, dtype):

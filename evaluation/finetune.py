@@ -7,9 +7,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..models.encoders.images import ImageEncoder
+from ..models.memory import autocasting
 from ..pipelines.images.sources import Subset
 from ..pipelines.images.views import View
 from .accuracy import classifier_scores
+from .features import fastest_dtype
 from .pairs import LabelledPair
 from .supervised import cropped_batches, fit, protocol_view, trainable_copy, zero_linear
 
@@ -35,10 +37,13 @@ def tuned_copy(
     head = zero_linear(tuned.backbone.width, len(images.classes), device)
     groups = [{"params": tuned.backbone.parameters(), "lr": lr}, {"params": head.parameters(), "lr": HEAD_RATE}]
     optimiser = torch.optim.AdamW(groups, weight_decay=0, fused=True)
+    dtype = fastest_dtype(encoder, device)
 
     def loss(batch: tuple[Tensor, Tensor]) -> Tensor:
         views, labels = batch
-        return F.cross_entropy(head(tuned.backbone(views)), labels)
+        with autocasting(device, dtype):
+            features = tuned.backbone(views)
+        return F.cross_entropy(head(features.float()), labels)
 
     batches = cropped_batches(tuned, images, view, batch_size, steps, device)
     fit(optimiser, loss, batches, steps, f"fine-tuning on {len(images):,} images")

@@ -1,6 +1,6 @@
 """Linear segmentation: a 1×1 convolution on a frozen feature map, scored by mean IoU."""
 
-from functools import cache
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..common.errors import UserError
+from ..common.memory import spare_memory
 from ..models.encoders.base import evaluating
 from ..models.encoders.images import ImageEncoder
 from . import intervals
@@ -21,8 +22,9 @@ from .supervised import fit, shuffled, zero_linear
 IGNORED = -1  # in place of a class's position
 BATCH = 4
 RATE = 0.02
-CACHED_PICTURES = 256  # larger sets have their features computed again in each epoch
+CACHE_SHARE = 0.5  # of the spare memory; pictures beyond it have their features computed again in each epoch
 STANDARDISING_PICTURES = 16
+Reading = Callable[[Masked], tuple[Tensor, Tensor]]
 
 
 def overlaps(predicted: Tensor, truth: Tensor, classes: int) -> NDArray[np.int64]:
@@ -50,6 +52,23 @@ def _scores(pictures: NDArray[np.int64], values: list[int]) -> Result:
     return {**mean.named("miou"), "iou": [None if np.isnan(score) else score for score in scores]}
 
 
+def _cached(read: Reading, room: float) -> Reading:
+    """The first results are kept, until they fill `room` bytes. Each epoch reads all, so evicting would not help."""
+    kept: dict[Masked, tuple[Tensor, Tensor]] = {}
+
+    def remembered(example: Masked) -> tuple[Tensor, Tensor]:
+        nonlocal room
+        if example in kept:
+            return kept[example]
+        result = read(example)
+        room -= sum(tensor.untyped_storage().nbytes() for tensor in result)
+        if room >= 0:
+            kept[example] = result
+        return result
+
+    return remembered
+
+
 def segment(
     encoder: ImageEncoder,
     train: list[Masked],
@@ -75,7 +94,7 @@ def segment(
         truth = np.where(np.isin(mask, values), np.searchsorted(values, mask), IGNORED)
         return pick_block(maps, block)[0].movedim(0, -1), torch.from_numpy(truth).to(device, torch.int16)
 
-    remembered = cache(read) if len(train) <= CACHED_PICTURES else read
+    remembered = _cached(read, CACHE_SHARE * spare_memory(device))
     sample = torch.cat([remembered(example)[0].flatten(0, 1) for example in train[:STANDARDISING_PICTURES]])
     mean = sample.mean(0)
     std = sample.std(0, correction=0) + 1e-2 * sample.std()

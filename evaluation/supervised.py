@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..common.progress import Progress
 from ..common.schedules import warmup_then_decay
 from ..models.encoders.images import ImageEncoder
+from ..models.surgery import use_channels_last
 from ..pipelines.images.feed import ImageFeed
 from ..pipelines.images.sources import Subset
 from ..pipelines.images.views import View
@@ -59,6 +60,7 @@ def cropped_batches(
 def trainable_copy(encoder: ImageEncoder, device: torch.device) -> ImageEncoder:
     twin = copy.deepcopy(encoder)
     twin.backbone.to(device).train()
+    use_channels_last(twin.backbone)
     return twin
 
 

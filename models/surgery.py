@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import TypeVar
 
+import torch
 from torch import nn
 
 Layer = TypeVar("Layer", bound=nn.Module)
@@ -21,3 +22,10 @@ def replace_layers(network: nn.Module, kind: type[Layer], replacement: Callable[
                 visit(child)
 
     visit(network)
+
+
+def use_channels_last(network: nn.Module) -> None:
+    """The layout of the views, in which convolutions train fastest."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.to(memory_format=torch.channels_last)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from sklearn.metrics import jaccard_score
 
 from support import CPU, picture, refusal, run_command, train, unscaled
 from viewmill.api import UserError
+from viewmill.evaluation import segment
 from viewmill.evaluation.annotations import Annotated, read_annotations
 from viewmill.evaluation.segment import intersection_over_union, overlaps
 from viewmill.models.encoders.images import ImageEncoder
@@ -74,6 +76,23 @@ def test_segmentation_leaves_out_shared_and_bad_pictures(run, tmp_path, capsys):
     assert [result[name] for name in ("bank_images", "shared_images", "bad_files", "miou_samples")] == [12, 1, 2, 4]
     (tmp_path / "test/masks/0.png").unlink()
     assert "no mask" in refusal("eval", "segment", run, "--data", tmp_path)
+
+
+def test_feature_maps_are_kept_while_they_fit(run, tmp_path, capsys, monkeypatch):
+    shapes(tmp_path / "train", 8, 0)
+    shapes(tmp_path / "val", 2, 1)
+    reading = Mock(wraps=segment.read_picture)
+    monkeypatch.setattr(segment, "read_picture", reading)
+
+    def reads_and_result(spare):
+        reading.reset_mock()
+        monkeypatch.setattr(segment, "spare_memory", lambda _: spare)
+        result = run_command(capsys, "eval", "segment", run, "--data", tmp_path, "--epochs", 3, "--json")
+        return reading.call_count, result
+
+    reads, results = zip(*map(reads_and_result, (2**30, 2**19, 0)), strict=True)
+    assert 8 + 2 == reads[0] < reads[1] < reads[2]
+    assert results[0] == results[1] == results[2]
 
 
 def test_black_and_white_masks_score_as_masks_of_0_and_1(run, tmp_path, capsys):
