@@ -22,6 +22,16 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def with_index(device: torch.device) -> torch.device:
+    """In another thread, a bare "cuda" would mean GPU 0."""
+    is_bare = device.type == "cuda" and device.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if is_bare else device
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
 def has_bfloat16(device: torch.device) -> bool:
     """In hardware. Emulated, it is slower than float32."""
     if device.type == "cuda":
@@ -114,4 +124,6 @@ def products(rows: Tensor, others: Tensor, bias: Tensor | None = None) -> Tensor
     """
     if rows.device.type != "cpu" or rows.dtype != torch.float32:
         return F.linear(rows, others, bias)
-    return F.conv2d(rows[None, None].permute(0, 3, 1, 2), others[..., None, None], bias)[0, :, 0].T
+    image = rows[None, None].permute(0, 3, 1, 2)
+    # The dilation changes no value. Without it, torch sends the convolution to MKL too if it has only one thread.
+    return F.conv2d(image, others[..., None, None], bias, dilation=(2, 1))[0, :, 0].T

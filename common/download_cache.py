@@ -5,7 +5,7 @@ import os
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from .errors import UserError
+from .files import locked
 
 PAGE_BYTES = 2**12
 SEGMENT_BYTES = 2**22
@@ -148,7 +149,7 @@ class DownloadCache:
     def _create(self, path: Path, size: int) -> bool:
         """Make the file at its full size, if the budget allows. A ledger holds the bytes that are taken."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        with (self._folder / "ledger").open("a+") as ledger, _locked(ledger.fileno()):
+        with (self._folder / "ledger").open("a+") as ledger, locked(ledger.fileno()):
             if path.exists():
                 return True
             ledger.seek(0)
@@ -184,15 +185,6 @@ class DownloadCache:
         others = [path for path in files if path.name.partition(".")[0] not in self._in_use]
         self._evictable = sorted(others, key=lambda path: -files[path].st_mtime)
         return sum(_on_disk(status.st_size) for status in files.values())
-
-
-@contextmanager
-def _locked(descriptor: int) -> Iterator[None]:
-    fcntl.flock(descriptor, fcntl.LOCK_EX)
-    try:
-        yield
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a child was forked meanwhile
 
 
 def _on_disk(size: int) -> int:

@@ -3,6 +3,9 @@
 import importlib
 from types import ModuleType
 
+# What a library may raise when it is asked to build something from values that it cannot use.
+BUILD_ERRORS = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
 
 class UserError(Exception):
     """Something the user can put right. The message names the cause."""

@@ -1,5 +1,6 @@
 """The one way to the disk: viewmill replaces only what it can prove it wrote, and never leaves half of a file."""
 
+import fcntl
 import filecmp
 import os
 import shutil
@@ -84,6 +85,16 @@ def deliver(places: Mapping[Path, Path]) -> list[Path]:
 
 def is_copy(source: Path, place: Path) -> bool:
     return place.is_file() and filecmp.cmp(source, place, shallow=False)
+
+
+@contextmanager
+def locked(descriptor: int) -> Iterator[None]:
+    """Against other processes, which wait."""
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a child was forked meanwhile
 
 
 def _cannot_write(path: Path, error: OSError) -> UserError:

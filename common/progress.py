@@ -49,6 +49,7 @@ class Progress:
             self._bar.stop()
 
     def update(self, done: int, detail: str = "", log: bool = False) -> None:
+        done = min(done, self.total)  # a last batch may be short
         now = time.monotonic()
         parts = f"{self._title} {done:,}/{self.total:,}", detail, self._time_left(done, now)
         line = "  ".join(filter(None, parts))

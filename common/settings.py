@@ -7,6 +7,13 @@ from pydantic import BaseModel, ConfigDict, Field
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
+def rising(bounds: tuple[float, float]) -> tuple[float, float]:
+    """A validator."""
+    if bounds[0] > bounds[1]:
+        raise ValueError("the lower bound comes first")
+    return bounds
+
+
 class Settings(BaseModel):
     """Typed, immutable and strict about keys, so that a misspelling is an error.
 

@@ -63,7 +63,6 @@ def _as_one_if_alone(paths: tuple[Path, ...]) -> str | list[str] | None:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(column_names)]  # a list, or parted by commas
-Columns = Names
 UsablePath = Annotated[Path, AfterValidator(_usable), AfterValidator(as_path)]
 Paths = Annotated[tuple[UsablePath, ...], BeforeValidator(_as_several), PlainSerializer(_as_one_if_alone)]
 

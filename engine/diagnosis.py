@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..common.devices import default_device, uses_triton
+from ..common.devices import default_device, device_name, uses_triton
 from ..common.workers import usable_cores
 from ..models.encoders.images import IMAGENET
 from ..pipelines.images.augment import Augment
@@ -86,7 +86,7 @@ def diagnose() -> dict[str, Any]:
     return {
         "python": platform.python_version(),
         "libraries": {library: _version(library) for library in LIBRARIES},
-        "device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
+        "device": device_name(device),
         "gpus": torch.cuda.device_count(),
         "cores": usable_cores(),
         "precision": choose_precision("auto"),

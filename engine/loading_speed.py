@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..common.devices import device_name
 from ..common.errors import UserError
 from ..common.progress import say
 from ..pipelines.images.decode import open_picture
@@ -73,7 +74,7 @@ class LoadingSpeed:
         return {
             "images": len(self._source),
             "views": ["{} of {}×{}".format(view.count, *view.shape) for view in self._config.views.values()],
-            "device": torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "CPU",
+            "device": device_name(self._device),
             "threads": self._streamed.loader.workers.threads,
             "default loader": self._default_choice(),
             "images a second by stage": stages,

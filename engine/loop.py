@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ..common.collectives import rank, ranks
+from ..common.devices import device_name
 from ..common.errors import UserError
 from ..common.memory import is_out_of_memory
 from ..methods import Method, Setup
@@ -236,8 +237,7 @@ class Training:
         run.say(f"Resuming from step {run.step:,}.")
 
     def _announce(self, run: Run, loader: str) -> None:
-        device = self.accelerator.device
-        hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+        hardware = device_name(self.accelerator.device)
         if run.is_main:
             launch = {"loader": loader, "device": hardware, "ranks": ranks(), "precision": self.precision}
             self.folder.begin(run.step, {"steps": self.method.setup.steps, "chunks": self.config.chunks, **launch})

@@ -8,13 +8,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
 
-import numpy as np
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from ..common import collectives
-from ..common.devices import default_device, to_device
+from ..common.devices import default_device, to_device, with_index
 from ..common.errors import UserError
 from ..common.progress import say
 from ..common.settings import Settings
@@ -22,7 +21,7 @@ from ..pipelines.batch import Batch
 from ..pipelines.epochs import Epochs, RankShare, evaluation_batches
 from ..pipelines.images.feed import ImageFeed
 from ..pipelines.images.sources import Source, open_dataset
-from ..pipelines.images.sources.labels import UNLABELLED
+from ..pipelines.images.sources.labels import labels_among
 from .config import Paths
 from .explain import validated
 from .interface import Data
@@ -193,9 +192,7 @@ class Loader:
 
     @cached_property
     def _feed(self) -> ImageFeed:
-        device = torch.device(self._device or default_device())
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
+        device = with_index(torch.device(self._device or default_device()))
         if self._arguments.evaluation:
             threads = self._pipeline.loading.threads
             return ImageFeed.for_evaluation(self._source, self.preprocessing, device, threads, self._dtype)
@@ -203,9 +200,8 @@ class Loader:
 
     @cached_property
     def _labels(self) -> Tensor:
-        numbers = {name: number for number, name in enumerate(self.classes)}
-        renumbered = np.array([*(numbers.get(name, UNLABELLED) for name in self._source.classes), UNLABELLED])
-        return to_device(renumbered[self._source.labels], self._feed.device)
+        labels = labels_among(self._source.labels, self._source.classes, self.classes)
+        return to_device(labels, self._feed.device).long()
 
     def _share(self) -> RankShare:
         if self._arguments.world_size:

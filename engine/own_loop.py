@@ -12,7 +12,7 @@ from ..pipelines.images.views import View
 from .configure import load_config
 from .explain import dotted_keys, validated
 from .recipes import nested
-from .tasks.image_settings import ImagePipeline
+from .tasks.image_settings import ImagePipeline, for_images
 
 OneView = View | Mapping[str, Any]
 Views = OneView | Sequence[OneView] | Mapping[str, OneView | None]  # one, a list, or by name as in a recipe
@@ -28,8 +28,7 @@ def pipeline_settings(recipe: str | Path | None, views: Views | None, settings: 
         return validated(ImagePipeline, given, known=dotted_keys(ImagePipeline, given))
 
     config, _ = load_config(recipe, given)
-    if not isinstance(config, ImagePipeline):
-        raise UserError(f"{recipe} is not a recipe for images.")
+    config = for_images(config, recipe)
     for key in given.keys() - ImagePipeline.model_fields.keys() - {"image_size"}:
         raise UserError(f"{key!r} is a setting of viewmill's own training loop, and would have no effect here.")
     return config

@@ -57,7 +57,7 @@ def centre_batches(
             if good.any():
                 kept = slice(None) if good.all() else torch.from_numpy(good)
                 yield batch.ids[kept], batch.stacks[0][kept]
-            progress.update(min(done * batch_size, len(ids)))
+            progress.update(done * batch_size)
 
 
 def at_size(encoder: ImageEncoder, size: int) -> ImageEncoder:

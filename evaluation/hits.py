@@ -4,11 +4,10 @@ import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .features import Labelled
-from .knn import knn_predict, nearest, suitable_k
+from .knn import knn_predict, nearest, suitable_k, vote
 
 FEWEST_REPORTED = 50  # a smaller validation set is filled up from the bank
 MOST_FOR_CHOICE = 5000
@@ -33,6 +32,5 @@ def knn_hits(bank: Labelled, val: Labelled, temperature: float) -> Hits:
 
 def _leave_one_out(bank: Labelled, rows: Tensor, k: int, temperature: float) -> Tensor:
     cosines, neighbours = nearest(bank.features, bank.features[rows], k + 1)
-    weights = F.softmax(cosines.masked_fill(neighbours == rows[:, None], -math.inf) / temperature, 1)
-    votes = weights.new_zeros(len(rows), int(bank.labels.max()) + 1).scatter_add_(1, bank.labels[neighbours], weights)
-    return votes.argmax(1) == bank.labels[rows]
+    cosines.masked_fill_(neighbours == rows[:, None], -math.inf)
+    return vote(bank, cosines, neighbours, temperature) == bank.labels[rows]

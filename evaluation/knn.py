@@ -66,16 +66,19 @@ def suitable_k(labels: Tensor) -> int:
     return min(USUAL_K, math.isqrt(len(labels)), max(smallest_class // 2, SMALL_K))
 
 
-def knn_predict(bank: Labelled, queries: Tensor, k: int = USUAL_K, temperature: float = 0.07) -> Tensor:
+def vote(bank: Labelled, cosines: Tensor, rows: Tensor, temperature: float) -> Tensor:
     """Each neighbour votes for its class with weight exp(cosine / temperature). Ties go to the lowest class."""
-    cosines, rows = nearest(bank.features, queries, k)
-    weights = ((cosines - cosines[:, :1]) / temperature).exp()
+    weights = (cosines / temperature).softmax(1)
     classes = int(bank.labels.max()) + 1
     predicted = []
     for labels, votes in zip(bank.labels[rows].split(QUERY_ROWS), weights.split(QUERY_ROWS), strict=True):
         totals = votes.new_zeros(len(votes), classes).scatter_add_(1, labels, votes)
         predicted.append(totals.argmax(1))
     return torch.cat(predicted)
+
+
+def knn_predict(bank: Labelled, queries: Tensor, k: int = USUAL_K, temperature: float = 0.07) -> Tensor:
+    return vote(bank, *nearest(bank.features, queries, k), temperature)
 
 
 def knn_scores(bank: Labelled, val: Labelled, k: int | None = None, temperature: float = 0.07) -> dict[str, float]:

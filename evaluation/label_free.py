@@ -94,5 +94,5 @@ def _embed_augmented(encoder: ImageEncoder, source: Source, ids: Ids, device: to
     with evaluating(encoder.backbone), Progress("embedding views", len(own), shown=rank() == 0) as progress:
         for done, batch in enumerate(feed.batches_of(plans, begin=lambda step: 0), 1):
             parts.append(features(batch.stacks[0]).unflatten(0, (LIDAR_VIEWS, -1)).transpose(0, 1))
-            progress.update(min(done * batch_size, len(own)))
+            progress.update(done * batch_size)
     return gather_uneven(torch.cat(parts))

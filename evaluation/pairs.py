@@ -13,6 +13,7 @@ from ..common.progress import say
 from ..models.encoders.images import ImageEncoder
 from ..pipelines.images.pixels import PixelFormat
 from ..pipelines.images.sources import UNLABELLED, Source
+from ..pipelines.images.sources.labels import labels_among
 from ..pipelines.randomness import held_out_mask, sample_ids
 from .copies import Thumbnails, has_copy, thumbnails
 from .features import HELD_OUT_SHARE, Ids, Labelled, at_size, map_views, scoring_function
@@ -118,12 +119,10 @@ class LabelledPair:
         else:
             self._val_ids = labelled_ids(val)
 
-        numbers = {name: number for number, name in enumerate(train.classes)}
-        unknown = [name for name in self.val.classes if name not in numbers]
+        unknown = sorted(set(self.val.classes) - set(train.classes))
         if unknown:
             raise UserError(f"{self.val.path} has classes that {train.path} lacks: {', '.join(unknown[:5])}.")
-        renumbered = np.array([*(numbers[name] for name in self.val.classes), UNLABELLED], np.int32)
-        self.val_labels = renumbered[self.val.labels]
+        self.val_labels = labels_among(self.val.labels, self.val.classes, train.classes)
         self._sides: dict[int | None, Sides] = {}  # so that every encoder is scored on the same images
 
     def sides(self, encoder: ImageEncoder, device: torch.device, samples: int | None = None) -> Sides:

@@ -9,9 +9,9 @@ from ..common.errors import UserError
 from ..common.progress import say
 from ..models.text import Pooling
 from ..pipelines.tables.words import column_names
+from .intervals import Result
 
 Data = Path | Sequence[Path]
-Result = dict[str, object]
 
 
 def _several(data: Data) -> Sequence[Path]:

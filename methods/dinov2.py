@@ -1,11 +1,13 @@
 """DINOv2 (Oquab et al. 2023): DINO on the class token, iBOT on masked patches, and KoLeo to spread the features."""
 
+from typing import Annotated
+
 import torch
-from pydantic import Field, NonNegativeFloat, field_validator
+from pydantic import AfterValidator, Field, NonNegativeFloat
 from torch import Tensor
 
 from ..common.errors import UserError
-from ..common.settings import Share
+from ..common.settings import Share, rising
 from ..models.backbone import Backbone
 from ..models.tokens import as_vision_transformer
 from ..pipelines.batch import Batch
@@ -21,19 +23,12 @@ class DINOv2(Adaptable, DINO):
     class Config(DINO.Config, Adapting):
         ibot_weight: NonNegativeFloat = 1.0
         """The weight of the loss on masked patches."""
-        mask_ratio: tuple[Share, Share] = (0.1, 0.5)
+        mask_ratio: Annotated[tuple[Share, Share], AfterValidator(rising)] = (0.1, 0.5)
         """The least and the most of its patches that a masked view loses."""
         koleo_weight: NonNegativeFloat = 0.1
         """The weight of the KoLeo regulariser."""
         koleo_group: int = Field(64, ge=2)
         """KoLeo seeks each image's neighbour among about this many. The authors' group is one device's batch."""
-
-        @field_validator("mask_ratio")
-        @classmethod
-        def _rising(cls, ratios: tuple[float, float]) -> tuple[float, float]:
-            if ratios[0] > ratios[1]:
-                raise ValueError("give the smaller share first")
-            return ratios
 
     patch_centre: Tensor
     mask: Tensor

@@ -6,8 +6,7 @@ from pydantic import PositiveFloat
 
 from ..common.collectives import rank
 from ..models.backbone import Backbone
-from ..models.gin import xavier
-from ..models.heads import mlp
+from ..models.heads import mlp, xavier
 from ..pipelines.batch import Batch
 from ..pipelines.graphs.graphs import Graphs
 from .base import Method, MethodConfig, Output, Setup

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..common.errors import UserError
 from ..models.backbone import Backbone, Features
+from ..models.heads import xavier
 from ..models.packed_vit import run_blocks
 from ..models.positions import sine_cosine_positions
 from ..models.tokens import VisionTransformer, as_vision_transformer, rows_of_each
@@ -75,7 +76,7 @@ class MAE(Method):
         self.patching = transformer.patching
         values = transformer.patch_layer.weight[0].numel()
         self.decoder = Decoder(backbone.width, config.decoder_width, config.decoder_depth, values)
-        _xavier(self.decoder)
+        xavier(self.decoder)
         if not backbone.pretrained:
             _initialise(transformer)
 
@@ -122,20 +123,10 @@ class MAE(Method):
         return [self.patching.join(each, views) for each in (patches, patches.scatter(1, places, 0.0), filled)]
 
 
-def _xavier(network: nn.Module) -> None:
-    """A patch embedding counts as a matrix."""
-    for layer in network.modules():
-        if isinstance(layer, nn.Linear | nn.Conv2d):
-            matrix = nn.init.xavier_uniform_(torch.empty_like(layer.weight).flatten(1))
-            layer.weight.data.copy_(matrix.view(layer.weight.shape))
-            if layer.bias is not None:
-                nn.init.zeros_(layer.bias)
-
-
 def _initialise(backbone: VisionTransformer) -> None:
     """The positions are fixed. They are written into timm's own table, so an export needs nothing else."""
     net = backbone.net
-    _xavier(net)
+    xavier(net)
     if isinstance(class_token := getattr(net, "cls_token", None), Tensor):
         nn.init.normal_(class_token, std=0.02)
     if isinstance(table := getattr(net, "pos_embed", None), Tensor):

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..pipelines.graphs.graphs import Graphs
 from .backbone import Backbone
+from .heads import xavier
 
 HIGHEST_DEGREE = 512
 DEGREE_WIDTH = 16
@@ -59,14 +60,6 @@ class _Structural(nn.Module):
         sums = [graphs.pooling @ inputs, *_pooled_layers(self.layers, inputs, graphs)]
         outputs = [read_out(each) for read_out, each in zip(self.read_outs, sums, strict=True)]
         return nn.functional.normalize(torch.stack(outputs).sum(0))
-
-
-def xavier(network: nn.Module) -> nn.Module:
-    for layer in network.modules():
-        if isinstance(layer, nn.Linear):
-            nn.init.xavier_uniform_(layer.weight)
-            nn.init.zeros_(layer.bias)
-    return network
 
 
 def build_gin(structural: bool, inputs: int, width: int, depth: int) -> Backbone[Graphs]:

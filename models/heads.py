@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import torch
 from torch import nn
 
 
@@ -20,3 +21,14 @@ def small_weights(head: nn.Module, std: float = 0.01) -> nn.Module:
             if layer.bias is not None:
                 nn.init.zeros_(layer.bias)
     return head
+
+
+def xavier(network: nn.Module) -> nn.Module:
+    """A convolution, such as a patch embedding, counts as a matrix."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            matrix = nn.init.xavier_uniform_(torch.empty_like(layer.weight).flatten(1))
+            layer.weight.data.copy_(matrix.view(layer.weight.shape))
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+    return network

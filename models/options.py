@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
 
-from ..common.errors import UserError
+from ..common.errors import BUILD_ERRORS, UserError
 
 Options = Mapping[str, Any]
 NO_OPTIONS: Options = MappingProxyType({})
@@ -16,7 +16,7 @@ def blaming(options: Options, backbone: object) -> Iterator[None]:
     """Around code that builds a backbone. Each library has its own exceptions for an argument that it cannot use."""
     try:
         yield
-    except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+    except BUILD_ERRORS as error:
         if not options:
             raise
         reason = str(error).strip() or type(error).__name__

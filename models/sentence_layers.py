@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..pipelines.text.vocabulary import Sentences
+from .heads import small_weights
 
 LayerConfig = Mapping[str, Any]  # a `kind`, and the keys of that module's config in sentence-transformers
 TANH = "torch.nn.modules.activation.Tanh"
@@ -96,7 +97,4 @@ def build_layer(width: int, config: LayerConfig) -> nn.Module:
 
 
 def tanh_layer(width: int) -> nn.Sequential:
-    layer = nn.Linear(width, width)
-    nn.init.normal_(layer.weight, std=0.02)
-    nn.init.zeros_(layer.bias)
-    return nn.Sequential(layer, nn.Tanh())
+    return nn.Sequential(small_weights(nn.Linear(width, width), std=0.02), nn.Tanh())

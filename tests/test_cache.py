@@ -14,6 +14,8 @@ import torch
 from support import CPU, encoded, open_feed, picture
 from viewmill.common.errors import UserError
 from viewmill.common.shared_file import open_shared
+from viewmill.engine.configure import load_config
+from viewmill.engine.loop import Training
 from viewmill.pipelines.images.loaders import cache_budget
 from viewmill.pipelines.images.pixels import PixelFormat
 from viewmill.pipelines.images.views import View
@@ -87,6 +89,14 @@ def test_by_default_it_takes_a_share_of_the_spare_memory(mixed, monkeypatch, spa
     assert ("cached" in open_feed(mixed, VIEWS, device=CPU, resident=None).choice) == is_cached
     assert "cached" not in open_feed(mixed, VIEWS, device=CPU, resident=False).choice
     assert cached(mixed, cache_gib=100).loader._budget.capacity <= spare
+
+
+def test_by_default_it_stays_within_a_quarter_of_a_runs_memory(mixed, tmp_path, monkeypatch):
+    monkeypatch.setattr("viewmill.pipelines.images.loaders.RESIDENT_HOST_BYTES", 1)
+    config, method = load_config("simclr-tiny", {"data": mixed, "out": tmp_path, "batch_size": 4, "memory": 2**-9})
+    task = Training(config, method).task
+    task.open_loader(tmp_path)
+    assert task.feed.loader._budget.capacity == 2**19 < task.feed.loader.footprint.total
 
 
 @pytest.mark.parametrize("writes", [0, 25])

@@ -123,6 +123,7 @@ def test_a_split_without_known_labels_is_not_scored_on(tmp_path):
         (["train/a.jpg", "test/b.jpg"], ["train_masks/a.png"]),
         (["tiles/a.jpg", "tiles/b.jpg"], ["labels/a.png"]),
         (["a.jpg", "face_mask.jpg"], ["a_mask.png"]),
+        (["A.JPG", "B.JPG"], ["A_MASK.PNG", "B_Seg.png"]),
     ],
 )
 def test_masks_are_not_data(tmp_path, images, masks):

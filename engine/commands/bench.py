@@ -19,13 +19,12 @@ def run(options: argparse.Namespace) -> None:
     from ...pipelines.images.sources import open_dataset
     from ..configure import load_config
     from ..loading_speed import LoadingSpeed
-    from ..tasks.image_settings import ImageConfig
+    from ..tasks.image_settings import for_images
 
     if not 0 < options.seconds <= 3600:
         raise UserError("--seconds must be above 0, and at most 3600.")
     config, _ = load_config(options.recipe, {"data": options.data} | parse_settings(options.settings))
-    if not isinstance(config, ImageConfig):
-        raise UserError(f"{options.recipe} is not a recipe for images.")
+    config = for_images(config, options.recipe)
     allow_triton(config.triton)
     source = open_dataset(options.data).train
     source.require_random_access()

@@ -27,7 +27,7 @@ def run(options: argparse.Namespace) -> None:
     from ...pipelines.images.sources import open_dataset
     from ...pipelines.order import Order
     from ..configure import load_config
-    from ..tasks.image_settings import ImageConfig, open_feed, preprocessing_for
+    from ..tasks.image_settings import for_images, open_feed, preprocessing_for
 
     if options.out.suffix.lower() != ".png":
         raise UserError(f"The picture is a PNG, so --out must end in .png: {options.out}")
@@ -35,8 +35,7 @@ def run(options: argparse.Namespace) -> None:
     refuse_existing(out, unless=is_own_picture)
     settings = {"data": options.data, "loading.resident": False} | parse_settings(options.settings)
     config, _ = load_config(options.recipe, settings)
-    if not isinstance(config, ImageConfig):
-        raise UserError(f"{options.recipe} is not a recipe for images.")
+    config = for_images(config, options.recipe)
     source = open_dataset(options.data).train
     with tempfile.TemporaryDirectory() as scratch:
         preprocessing = preprocessing_for(config, source)

@@ -14,7 +14,7 @@ from ...pipelines.graphs.edits import EditFeed, GraphEdits
 from ...pipelines.graphs.files import read_graphs
 from ...pipelines.graphs.walks import WalkFeed, Walks
 from ...pipelines.resident import ResidentFeed
-from ..config import Columns
+from ..config import Names
 from .resident import ResidentConfig, ResidentTask
 
 MOST_SCORED = 2000  # during a run; the SVMs take time in the square of it
@@ -27,7 +27,7 @@ class _GinConfig(ResidentConfig):
     """The size of the network."""
     labels: Path | None = None
     """A table of ids and labels, for scoring. They are those of --val, where there is one."""
-    columns: Columns = ()
+    columns: Names = ()
     """The two columns of an edge list, by heading or number. By default they are found."""
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
+from ...common.errors import UserError
 from ...common.settings import Settings
 from ...common.workers import Workers
 from ...models.networks import FrontName
@@ -77,6 +78,12 @@ class ImageConfig(ImagePipeline, Config):
     """A fixed change to the backbone's input."""
     zero_init_residual: bool = False
     """Start the last norm of each block of a torchvision ResNet at zero, as timm does for its own."""
+
+
+def for_images(config: Config, recipe: object) -> ImageConfig:
+    if not isinstance(config, ImageConfig):
+        raise UserError(f"{recipe} is not a recipe for images.")
+    return config
 
 
 def preprocessing_for(config: ImageConfig, source: Source) -> Preprocessing:

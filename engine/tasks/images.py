@@ -22,6 +22,7 @@ from ...models.encoders.images import ImageEncoder, load_image_encoder, starting
 from ...models.memory import scoring_batch_size
 from ...models.vision import TORCHVISION_RESNET
 from ...pipelines.batch import Batch
+from ...pipelines.images.loaders.cache_budget import within_limit
 from ...pipelines.images.sources import open_dataset
 from ...pipelines.images.sources.resuming import as_first_read, describe_change
 from ...pipelines.images.views import Ramp, by_resolution
@@ -118,7 +119,10 @@ class ImageTask(Task[ImageConfig]):
         dtype = (
             torch.promote_types(self.dtype, torch.float32) if self.encoder.preprocessing.format.bits > 8 else self.dtype
         )
-        self.feed = open_feed(self.config, self.source, self.encoder.preprocessing, self.device, dtype, scratch)
+        config = self.config
+        if config.memory and self.device.type == "cpu":
+            config = config.model_copy(update={"loading": within_limit(config.loading, config.memory)})
+        self.feed = open_feed(config, self.source, self.encoder.preprocessing, self.device, dtype, scratch)
         self.stage_seconds = self.feed.reader.seconds
         return self.feed.choice
 

@@ -15,7 +15,7 @@ from ...models.encoders.recommender import Recommender
 from ...pipelines.interactions.feed import GraphDrops, TripleFeed
 from ...pipelines.interactions.files import read_pairs
 from ...pipelines.interactions.splits import split_pairs
-from ..config import Columns
+from ..config import Names
 from .resident import ResidentConfig, ResidentTask
 
 
@@ -37,7 +37,7 @@ class InteractionConfig(ResidentConfig):
     """The size of the network."""
     views: GraphDrops = GraphDrops()
     """What each view of the graph drops."""
-    columns: Columns = ()
+    columns: Names = ()
     """The columns of the user, the item and perhaps the rating, by heading or number. By default they are found."""
     min_rating: float | None = None
     """Rows rated below this are left out. Null leaves out those rated 0 or less."""

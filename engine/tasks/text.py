@@ -16,7 +16,7 @@ from ...pipelines.tables.account import Account
 from ...pipelines.tables.names import numbered, repeats
 from ...pipelines.text.feed import TextFeed, TextViews
 from ...pipelines.text.files import TextFile
-from ..config import Columns
+from ..config import Names
 from ..run_record import weights_to_build_from
 from .resident import ResidentConfig, ResidentTask
 
@@ -24,7 +24,7 @@ from .resident import ResidentConfig, ResidentTask
 class TextConfig(ResidentConfig):
     views: TextViews = TextViews()
     """The edits that make a sentence's views."""
-    columns: Columns = ()
+    columns: Names = ()
     """The columns that hold the text, by heading or number. By default they are found."""
     paired: bool = False
     """Each row is an anchor, its positive, and perhaps a hard negative."""

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ...common.errors import UserError
+from ...common.errors import BUILD_ERRORS, UserError
 from ...common.files import Proof
 from ...common.progress import say
 from ...common.tensor_files import DamagedFile, read_tensors, write_tensors
@@ -146,7 +146,7 @@ def described_by(origin: object) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise
-    except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+    except BUILD_ERRORS as error:
         raise DamagedFile(f"{origin} is damaged, or is not what viewmill expects ({error!r:.200}).") from error
 
 

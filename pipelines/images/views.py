@@ -17,20 +17,14 @@ from pydantic import (
     model_validator,
 )
 
-from ...common.settings import Settings, Share
+from ...common.settings import Settings, Share, rising
 
 # Gives the papers' 23 taps at σ = 2.
 BLUR_RADIUS_IN_SIGMAS = 5.5
 LARGEST_VIEW = 4096
 
 
-def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
-    if bounds[0] > bounds[1]:
-        raise ValueError("the lower bound comes first")
-    return bounds
-
-
-Range = Annotated[tuple[PositiveFloat, PositiveFloat], AfterValidator(_rising)]
+Range = Annotated[tuple[PositiveFloat, PositiveFloat], AfterValidator(rising)]
 Shape = tuple[int, int]  # height and width
 Side = Annotated[int, Field(ge=2, le=LARGEST_VIEW)]
 _SIDE = TypeAdapter[int](Side)

@@ -4,32 +4,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import tiled
+from .rows import row_log_sum
 
-LOWEST = tl.constexpr(tiled.LOWEST)
 BLOCK = 2048
-
-
-@triton.jit
-def _log_sum(row, shifts, width, SHIFTED: tl.constexpr, BLOCK: tl.constexpr):
-    peaks = tl.full((BLOCK,), LOWEST, shifts.dtype.element_ty)
-    totals = tl.zeros((BLOCK,), peaks.dtype)
-    for start in range(0, width, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        logits = tl.load(row + columns, columns < width, other=-float("inf")).to(peaks.dtype)
-        if SHIFTED:
-            logits -= tl.load(shifts + columns, columns < width, other=0.0)
-        new_peaks = tl.maximum(peaks, logits)
-        totals = totals * tl.exp(peaks - new_peaks) + tl.exp(logits - new_peaks)
-        peaks = new_peaks
-    peak = tl.max(peaks, 0)
-    return peak + tl.log(tl.sum(totals * tl.exp(peaks - peak), 0))
 
 
 @triton.jit
 def teacher_sums_kernel(teacher, shifts, log_sums, width, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
-    tl.store(log_sums + row, _log_sum(teacher + row * width, shifts, width, True, BLOCK))
+    one = tl.full((), 1, shifts.dtype.element_ty)
+    tl.store(log_sums + row, row_log_sum(teacher + row * width, one, shifts, width, True, BLOCK))
 
 
 @triton.jit
@@ -38,7 +22,8 @@ def cross_entropies_kernel(
 ):
     row = tl.program_id(0).to(tl.int64)
     view = row // samples
-    log_sum = _log_sum(logits + row * width, shifts, width, False, BLOCK)
+    one = tl.full((), 1, shifts.dtype.element_ty)
+    log_sum = row_log_sum(logits + row * width, one, shifts, width, False, BLOCK)
     entropies = tl.zeros((BLOCK,), log_sum.dtype)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)

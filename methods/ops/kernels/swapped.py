@@ -7,9 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import tiled
+from .rows import row_log_sum
 
-LOWEST = tl.constexpr(tiled.LOWEST)
 BLOCK = 1024
 
 
@@ -21,16 +20,7 @@ def swapped_kernel(
     view = row // images
     image = row % images
     scale = tl.full((), SHARPNESS, scores.dtype.element_ty)
-    peaks = tl.full((BLOCK,), LOWEST, scale.dtype)
-    totals = tl.zeros((BLOCK,), scale.dtype)
-    for start in range(0, width, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        logits = tl.load(scores + row * width + columns, columns < width, other=-float("inf")) * scale
-        new_peaks = tl.maximum(peaks, logits)
-        totals = totals * tl.exp(peaks - new_peaks) + tl.exp(logits - new_peaks)
-        peaks = new_peaks
-    peak = tl.max(peaks, 0)
-    log_sum = peak + tl.log(tl.sum(totals * tl.exp(peaks - peak), 0))
+    log_sum = row_log_sum(scores + row * width, scale, scores, width, False, BLOCK)
 
     terms = tl.where(view < GLOBALS, GLOBALS - 1, GLOBALS)
     entropies = tl.zeros((BLOCK,), scale.dtype)

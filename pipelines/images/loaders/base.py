@@ -14,6 +14,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from ....common.buffers import Buffers
+from ....common.devices import with_index
 from ....common.settings import Settings, Share
 from ....common.workers import Workers
 from ..boxes import allowed_reduction
@@ -64,8 +65,7 @@ class Loader(ABC):
     oversampling = 1  # a JPEG shrinks in its decoder only while its boxes keep this many times their views' pixels
 
     def __init__(self, reader: Reader, resolutions: list[Resolution], device: torch.device, settings: Loading) -> None:
-        if device.type == "cuda" and device.index is None:  # in another thread, a bare "cuda" means GPU 0
-            device = torch.device("cuda", torch.cuda.current_device())
+        device = with_index(device)
         self.reader = reader
         self.device = device
         self.settings = settings

@@ -6,20 +6,18 @@ Nothing is ever evicted: every picture is as likely to be wanted next as any oth
 The file holds the number of its bytes in use, an index entry for each image, and then the pictures.
 """
 
-import fcntl
 import math
 import mmap
 import os
 import struct
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from ....common.files import locked
 from ....common.progress import say
 from ....common.shared_file import open_shared
 from ..pixels import Pixels
@@ -114,7 +112,7 @@ class PictureCache:
     def _append(self, pixels: Pixels) -> int:
         """Where the picture now is, or 0 if there is no room for it."""
         length = ALIGNMENT * math.ceil((SIZE.size + pixels.nbytes) / ALIGNMENT)
-        with self._locked():
+        with self._thread_lock, locked(self._file.fileno()):
             (offset,) = NUMBER.unpack_from(self._mapping)
             if offset + length > self.capacity:
                 return 0
@@ -125,7 +123,7 @@ class PictureCache:
 
     def _publish(self, image: int, size: tuple[int, int], reduction: int, factor: int, offset: int) -> None:
         entry = index_bytes(image)
-        with self._locked():
+        with self._thread_lock, locked(self._file.fileno()):
             known = self.size(image)
             if known is None:
                 _write(self._file, entry + SIZE_AT, SIZE.pack(*size))
@@ -135,15 +133,6 @@ class PictureCache:
                 if factor <= each <= reduction and not self._mapping[entry + slot]:
                     _write(self._file, entry + OFFSETS_AT + slot * NUMBER.size, NUMBER.pack(offset))
                     _write(self._file, entry + slot, bytes([factor]))
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        with self._thread_lock:
-            fcntl.flock(self._file, fcntl.LOCK_EX)
-            try:
-                yield
-            finally:
-                fcntl.flock(self._file, fcntl.LOCK_UN)
 
 
 def _write(file: FileIO, offset: int, data: bytes | memoryview) -> None:

@@ -11,7 +11,7 @@ import torch
 from ....common.errors import UserError
 from ....common.memory import GIB, spare_memory
 from ....common.workers import local_ranks
-from .base import Loader
+from .base import Loader, Loading
 from .cache import index_bytes
 
 # Of the host's spare memory, by default. On a CPU the model needs that memory too.
@@ -39,6 +39,14 @@ class CacheBudget(NamedTuple):
 def _is_in_memory(folder: Path) -> bool:
     mounts = [each for each in psutil.disk_partitions(all=True) if folder.is_relative_to(each.mountpoint)]
     return bool(mounts) and max(mounts, key=lambda each: len(each.mountpoint)).fstype == "tmpfs"
+
+
+def within_limit(settings: Loading, limit_in_gib: float) -> Loading:
+    """For a run on the CPU that may fill only this much: the default cache takes its share of that."""
+    is_default = settings.cache_gib is None and settings.cache_folder is None and settings.resident is not False
+    if not is_default or limit_in_gib * GIB >= spare_memory(torch.device("cpu")):
+        return settings
+    return settings.model_copy(update={"cache_gib": MEMORY_SHARE_ON_CPU * limit_in_gib * local_ranks()})
 
 
 def choose_budget(loader: Loader) -> CacheBudget | None:

@@ -19,7 +19,7 @@ from ..reader import Reader
 from ..views import Resolution
 from .base import Crops, Loader, Loading, Reserved
 
-Reading = list[Future[list[tuple[int, Jpeg | Pixels]]]]  # the id that serves each place, and its picture
+PendingReads = list[Future[list[tuple[int, Jpeg | Pixels]]]]  # the id that serves each place, and its picture
 
 
 class DecoderFailed(Exception):
@@ -54,7 +54,7 @@ class LibraryLoader(Loader):
         reading = self._read(plan, keep_encoded=self.reader.format == RGB)
         return [*reading, self._decoding.submit(self._make, plan, reading)]
 
-    def _read(self, plan: StepPlan, keep_encoded: bool) -> Reading:
+    def _read(self, plan: StepPlan, keep_encoded: bool) -> PendingReads:
         def prepare(picture: Picture) -> Jpeg | Pixels:
             if keep_encoded and isinstance(picture, Jpeg) and picture.is_plain:
                 return picture
@@ -65,7 +65,7 @@ class LibraryLoader(Loader):
 
         return self.workers.start(read_range, len(plan.ids))
 
-    def _make(self, plan: StepPlan, reading: Reading) -> tuple[Crops, torch.cuda.Event | None]:
+    def _make(self, plan: StepPlan, reading: PendingReads) -> tuple[Crops, torch.cuda.Event | None]:
         self.bind_thread()
         ids, pictures = _gathered(reading)
         with torch.cuda.stream(self.side_stream):
@@ -85,6 +85,6 @@ class LibraryLoader(Loader):
             say(f"{self.library} failed on sound files. Such batches are decoded on the CPU, more slowly: {failure}")
 
 
-def _gathered(reading: Reading) -> tuple[NDArray[np.int64], list[Jpeg | Pixels]]:
+def _gathered(reading: PendingReads) -> tuple[NDArray[np.int64], list[Jpeg | Pixels]]:
     entries = [entry for future in reading for entry in future.result()]
     return np.array([image for image, _ in entries]), [picture for _, picture in entries]

@@ -1,16 +1,16 @@
 """From labels as people write them to numbered classes."""
 
 import os
-import re
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...tables.words import without_point
+
 UNLABELLED = -1
 NO_LABEL = ("unlabelled", "unlabeled")  # as the name of a folder, or in a column of labels
 MISSING_VALUES = ("nan", "n/a", "#n/a", "<na>", "null")  # as pandas, spreadsheets and databases write them
-WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
 
 
 def number_classes(labels: Sequence[str | None]) -> tuple[NDArray[np.int32], list[str]]:
@@ -25,6 +25,12 @@ def rename_classes(labels: NDArray[np.int32], names: Sequence[str | None]) -> tu
     return numbers[labels], classes
 
 
+def labels_among(labels: NDArray[np.int32], classes: Sequence[str], others: Sequence[str]) -> NDArray[np.int32]:
+    """The same labels as positions in `others`. An image of a class that is not there becomes unlabelled."""
+    numbers = {name: number for number, name in enumerate(others)}
+    return np.array([*(numbers.get(name, UNLABELLED) for name in classes), UNLABELLED], np.int32)[labels]
+
+
 def label_names(labels: NDArray[np.int32], classes: Sequence[str]) -> list[str | None]:
     names = [*classes, None]
     return [names[label] for label in labels.tolist()]
@@ -32,13 +38,13 @@ def label_names(labels: NDArray[np.int32], classes: Sequence[str]) -> list[str |
 
 def stated_classes(values: Sequence[str]) -> list[str | None]:
     """The class that each distinct value of a label column means: `1.0` is `1`, and `-1` and `NaN` are none."""
-    names = [value.partition(".")[0] if WHOLE_FLOAT.fullmatch(value) else value for value in values]
+    names = [without_point(value) for value in values]
     is_signed_scale = "-2" in names  # on a scale such as -2 to 2, -1 is a value like the others
     missing = MISSING_VALUES if is_signed_scale else (*MISSING_VALUES, "-1")
     return [None if name.lower() in missing else name for name in names]
 
 
-def printable(name: str) -> str:
+def with_escaped_bytes(name: str) -> str:
     """A file's name may hold bytes that are not UTF-8. They are shown as escapes, such as \\xe9."""
     return os.fsencode(name).decode(errors="backslashreplace")
 

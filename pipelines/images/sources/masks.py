@@ -21,7 +21,7 @@ MASKS = "masks of other images"
 def mask_files(names: Sequence[str]) -> NDArray[np.bool_]:
     """Marks files such as `a_mask.png` that lie beside an `a.jpg`."""
     is_mask = np.zeros(len(names), bool)
-    suspects = [image for image, name in enumerate(names) if "mask" in name or "seg" in name]
+    suspects = [image for image, name in enumerate(map(str.lower, names)) if "mask" in name or "seg" in name]
     stems = {name.rpartition(".")[0] for name in names} if suspects else set()
     for image in suspects:
         match = MASK_FILE.fullmatch(names[image])

@@ -18,7 +18,7 @@ from .cutting import cut, cut_records
 from .directory import open_folder
 from .folder import Files, RemoteFiles
 from .joined import Joined
-from .labels import folder_labels, folder_of, number_classes, printable, rename_classes, stated_classes
+from .labels import folder_labels, folder_of, number_classes, rename_classes, stated_classes, with_escaped_bytes
 from .layout import arranged
 from .pack import MAGIC, Pack, RecordFile
 from .reading import Reading, is_video_name, may_be_dicom, starts_as_dicom
@@ -57,7 +57,7 @@ def open_parts(where: Paths, reading: Reading) -> list[Source]:
         if not len(part):
             problem = f"{part.path} holds no images. viewmill looks for: {' '.join(IMAGE_SUFFIXES)}"
             raise UserError(" ".join([problem, *describe_left_out(part.left_out)]))
-        escaped = [printable(name) for name in part.classes]
+        escaped = [with_escaped_bytes(name) for name in part.classes]
         if escaped != part.classes:
             part.labels, part.classes = rename_classes(part.labels, escaped)
     return parts if len(parts) == 1 else _without_repeats(parts)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from .base import Source, is_image_name
-from .labels import printable
+from .labels import with_escaped_bytes
 from .reading import VIDEO_SUFFIXES
 
 UNREAD_PICTURE_SUFFIXES = (
@@ -42,5 +42,5 @@ def describe_left_out(left_out: Mapping[str, list[str]]) -> list[str]:
 
 
 def examples(names: Sequence[str]) -> str:
-    shown = ", ".join(name if name.isprintable() else repr(name) for name in map(printable, names[:EXAMPLES]))
+    shown = ", ".join(name if name.isprintable() else repr(name) for name in map(with_escaped_bytes, names[:EXAMPLES]))
     return f"{shown} and {len(names) - EXAMPLES:,} more" if len(names) > EXAMPLES else shown

@@ -12,7 +12,7 @@ from typing import IO, BinaryIO
 
 from ....common.byte_files import HEADER_BUFFER, STREAM_BUFFER, ByteFile
 from ....common.errors import UserError
-from .labels import printable
+from .labels import with_escaped_bytes
 from .reading import may_be_dicom, starts_as_dicom
 from .webdataset import Member, is_sidecar, stated_label
 
@@ -45,7 +45,9 @@ def _reading(shard: Path, members: list[Member]) -> Iterator[None]:
         yield
     except TAR_ERRORS as error:
         place = (
-            f"in or after {printable(members[-1].name)} (byte {members[-1].offset:,})" if members else "at its start"
+            f"in or after {with_escaped_bytes(members[-1].name)} (byte {members[-1].offset:,})"
+            if members
+            else "at its start"
         )
         cause = str(error).partition("\n")[0].rstrip(":")
         raise UserError(f"{shard} is damaged or unreadable {place}: {cause}. Copy or download it again.") from error
