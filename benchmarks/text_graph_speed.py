@@ -69,8 +69,9 @@ def generated_pairs(path: Path, pairs: int = 1_200_000) -> Path:
 
 def steps(method: str, data: Path, scratch: Path, rounds: int) -> Figures:
     name, arguments = ("sentence-transformers", [DISTILBERT]) if method == "simcse" else ("torch-geometric", [])
+    settings = {"data": data, "out": scratch / "run", "steps": 10**7}  # so that the run outlasts the race
     racers = {
-        OURS: partial(training.ours, f"{method}-base", {"data": data, "out": scratch / "run"}, False),
+        OURS: partial(training.ours, f"{method}-base", settings, False),
         name: partial(getattr(text_graph_peers, method), data, *arguments),
     }
     return harness.race(racers, rounds, 2.0, ["viewmill.engine.loop"])

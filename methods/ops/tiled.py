@@ -15,8 +15,8 @@ LOG2_E = math.log2(math.e)  # torch's exp2 is three times as fast as its exp on 
 _BUFFERS = Buffers(largest_kept=2**27)
 TILE_ROWS = 1024
 TILE_VALUES = 2**19
-SQUARE_SIDE = 512
-KEPT_SQUARES = 136  # of 1 MiB: all those of a batch of 4,096. Keeping one saves a quarter of its arithmetic.
+SQUARE_SIDE = 1024
+KEPT_SQUARES = 36  # of 4 MiB: all those of a batch of 4,096. Keeping one saves a quarter of its arithmetic.
 Ids = tuple[Tensor, Tensor] | None  # of the queries and of the keys; a query leaves out the keys that have its id
 LOWEST = -1e30  # stands for −∞ where a difference of two would be NaN
 
