@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import shutil
 import sys
@@ -424,3 +425,15 @@ def test_a_gpu_makes_the_same_views_with_triton_off(folder, monkeypatch, bits):
     fused = views()
     monkeypatch.setenv("VIEWMILL_TRITON", "0")
     assert (fused - views()).abs().mean() < 1e-3
+
+
+@pytest.mark.parametrize("resident", [False, True])
+@pytest.mark.parametrize(("side", "slow", "threads"), [(16, math.inf, 1), (16, 0, 3), (160, math.inf, 3)])
+def test_small_pictures_get_one_thread_unless_it_is_slow(tmp_path, monkeypatch, resident, side, slow, threads):
+    monkeypatch.setattr("viewmill.pipelines.images.loaders.threads.SLOW_SECONDS", slow)
+    for number in range(120):
+        picture(number, side, side).save(tmp_path / f"{number}.jpg")
+    feeds = [open_feed(tmp_path, [View(size=8)], device=CPU, resident=resident, threads=count) for count in (3, 1)]
+    views = [torch.cat([batch.stacks[0] for batch in feed.batches(Order(120, 6, 0), range(20))]) for feed in feeds]
+    assert feeds[0].loader.decoding_threads.current.threads == threads
+    assert torch.equal(*views)

@@ -22,6 +22,7 @@ from ..plan import StepPlan
 from ..reader import Reader
 from ..views import Resolution
 from .footprint import Footprint, estimate_footprint
+from .threads import DecodingThreads
 
 REDUCTIONS = (1, 2, 4, 8)  # at which a JPEG can be decoded
 
@@ -71,6 +72,7 @@ class Loader(ABC):
         self.settings = settings
         self.set_resolutions(resolutions)
         self.workers = Workers(settings.threads)
+        self.decoding_threads = DecodingThreads(self.workers)
         self.dtype: torch.dtype = getattr(torch, reader.format.dtype.name)
         self.side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._buffers = Buffers(pinned=device.type == "cuda")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ....common.workers import started_ahead
+from ....common.workers import Workers, started_ahead
 from ..boxes import crop_boxes, rows_needed
 from ..picture import Picture
 from ..pixels import Pixels
@@ -36,9 +36,11 @@ class NativeLoader(Loader):
         return Reserved(2 * batch_bytes, (self.settings.prefetch + 1) * batch_bytes + decoding)
 
     def start(self, plan: StepPlan, files: Sequence[bytes] | None = None) -> list[Future[Crops]]:
-        return self.workers.start(partial(self._fill, self.blank(plan), files), len(plan.ids))
+        workers = self.decoding_threads.current
+        return workers.start(partial(self._fill, workers, self.blank(plan), files), len(plan.ids))
 
-    def _fill(self, crops: Crops, files: Sequence[bytes] | None, first: int, stop: int) -> Crops:
+    def _fill(self, workers: Workers, crops: Crops, files: Sequence[bytes] | None, first: int, stop: int) -> Crops:
+        task_started = time.perf_counter()
         targets = [(each.span, pixels.numpy()) for each, pixels in zip(self.resolutions, crops.pixels, strict=True)]
         for place in range(first, stop):
             data = files[place] if files else None
@@ -51,6 +53,8 @@ class NativeLoader(Loader):
             for span, target in targets:
                 resize_views(pixels, boxes[span] / factor if factor > 1 else boxes[span], target, place)
             self.reader.seconds.add("crop", time.perf_counter() - started)
+        area = int(crops.sizes[first:stop].prod(1).sum())
+        self.decoding_threads.record(workers, stop - first, area, time.perf_counter() - task_started)
         return crops
 
     def decoded(self, image: int, rules: NDArray[np.float32], data: bytes | None) -> tuple[int, Decoded]:
