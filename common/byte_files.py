@@ -6,13 +6,11 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Buffer, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
-
-from typing_extensions import Buffer
 
 from .download_cache import SEGMENT_BYTES, download_cache
 from .errors import UserError, cannot_read

@@ -5,14 +5,13 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path, PosixPath
-from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from .errors import UserError
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
-Result = TypeVar("Result")
 SCHEME = re.compile(r"[a-z][a-z0-9+:]+:/")  # with one slash, as Path merges the two
 RETRY_SECONDS = (0.1, 0.5, 2.0, 8.0, 20.0)
 # Stores have their own words for what changes with an object's content. The first that is there counts.
@@ -74,7 +73,7 @@ class Url(PosixPath):
             raise UserError(f"The server of {self} does not state the sizes of its files. Download the data first.")
         return ObjectInfo(size, next((str(info[field]) for field in VERSION_FIELDS if field in info), ""))
 
-    def _request(self, request: Callable[["AbstractFileSystem", str], Result]) -> Result:
+    def _request[Result](self, request: Callable[["AbstractFileSystem", str], Result]) -> Result:
         import fsspec  # slow to import, and local paths do not need it
 
         try:

@@ -9,12 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from queue import PriorityQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from .cgroups import cpu_quota
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 TASKS_PER_THREAD = 2  # few enough to be cheap, enough to even out large and small pictures
 
 
@@ -40,7 +38,7 @@ class _Pool:
         self._waiting: PriorityQueue[tuple[bool, int, Future[Any], Callable[[], Any]]] = PriorityQueue()
         self._numbers = itertools.count()
 
-    def submit(self, work: Callable[[], Result], urgent: bool = False) -> Future[Result]:
+    def submit[Result](self, work: Callable[[], Result], urgent: bool = False) -> Future[Result]:
         future: Future[Result] = Future()
         self._waiting.put((not urgent, next(self._numbers), future, work))
         self._executor.submit(self._run_next)
@@ -66,13 +64,15 @@ class Workers:
         self.threads = threads or usable_cores()
         self.queued_seconds = 0.0  # for which `run` found every thread busy with another stage
 
-    def start(self, work: Callable[[int, int], Result], count: int, urgent: bool = False) -> list[Future[Result]]:
+    def start[Result](
+        self, work: Callable[[int, int], Result], count: int, urgent: bool = False
+    ) -> list[Future[Result]]:
         """Begin `work(first, stop)` on ranges that together cover `count`."""
         tasks = min(count, self.threads * (1 if urgent else TASKS_PER_THREAD))
         spans = itertools.pairwise(count * i // tasks for i in range(tasks + 1))
         return [_pool(self.threads).submit(partial(work, *span), urgent) for span in spans]
 
-    def run(self, work: Callable[[int, int], Result], count: int) -> list[Result]:
+    def run[Result](self, work: Callable[[int, int], Result], count: int) -> list[Result]:
         def timed(first: int, stop: int) -> Result:
             starts.append(time.perf_counter())
             return work(first, stop)
@@ -82,14 +82,14 @@ class Workers:
         self.queued_seconds += starts[1] - starts[0]
         return results
 
-    def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    def map[Item, Result](self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Results in order, with a bounded number in flight."""
         jobs = ([_pool(self.threads).submit(partial(work, item))] for item in items)
         for (future,) in started_ahead(jobs, 2 * self.threads):
             yield future.result()
 
 
-def started_ahead(jobs: Iterable[list[Future[Result]]], depth: int) -> Iterator[list[Future[Result]]]:
+def started_ahead[Result](jobs: Iterable[list[Future[Result]]], depth: int) -> Iterator[list[Future[Result]]]:
     """Yield each job once `depth` later ones have been started. Abandoned jobs are cancelled."""
     pending: deque[list[Future[Result]]] = deque()
     try:

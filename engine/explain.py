@@ -5,20 +5,18 @@ import inspect
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeGuard, TypeVar, get_args, get_origin
+from typing import Any, TypeGuard, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
 from ..common.errors import UserError
 
-Section = TypeVar("Section", bound=BaseModel)
-
 LONGEST_VALUE = 80
 COMMENT_COLUMN = 36
 
 
-def validated(
+def validated[Section: BaseModel](
     section: type[Section], values: Mapping[str, Any], prefix: str = "", known: Iterable[str] = ()
 ) -> Section:
     """Or a UserError, which names each key under `prefix`, and suggests the `known` keys near an unknown one."""

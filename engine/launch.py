@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 import torch
@@ -22,7 +22,6 @@ from ..common.errors import UserError
 from ..common.workers import usable_cores
 from .config import Config
 
-Value = TypeVar("Value")
 PEER_TIMEOUT = timedelta(minutes=15)  # a dead peer is noticed at once; this is for one that hangs
 ORPHAN_GRACE_SECONDS = 120
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -146,7 +145,7 @@ class HostGroup:
         dist.all_reduce(shared, dist.ReduceOp.MAX, self._group)
         return shared.tolist()
 
-    def all_gather(self, value: Value) -> list[Value]:
+    def all_gather[Value](self, value: Value) -> list[Value]:
         """Every rank's value, in rank order."""
         values = [value] * ranks()
         if self._group is not None:

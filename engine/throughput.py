@@ -5,11 +5,9 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from statistics import median_low
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ..common.timing import StageTimer
-
-Batch = TypeVar("Batch")
 
 STARVED = 0.25  # the share of time spent waiting above which the data is the limit
 WARM_UP = "warm-up"
@@ -71,7 +69,7 @@ class Throughput:
         self._wall_seconds = defaultdict[str, float](float)  # by "model", "wait" and WARM_UP
         self._thread_seconds = defaultdict[str, float](float)  # by stage, without the warm-up
 
-    def timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def timed[Batch](self, batches: Iterable[Batch]) -> Iterator[Batch]:
         self.restart()
         asked = time.perf_counter()
         stages_before = self._stages.totals()

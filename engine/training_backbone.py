@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,7 +14,6 @@ from ..models.norms import batch_norms, freeze_batch_norms, restoring, running_s
 from ..pipelines.batch import Samples
 
 Chunkable = Tensor | Samples
-Result = TypeVar("Result")
 RECOMPILE_LIMIT = 64  # each size of view, with and without gradients, is a graph; past this, torch runs eagerly
 
 
@@ -84,7 +83,7 @@ class TrainingBackbone(Backbone):
     def maps(self, images: Tensor) -> list[Tensor]:
         return self._plain_maps(images)
 
-    def _cached(self, encode: Callable[..., Result], chunks: Sequence[tuple[Any, ...]]) -> list[Result]:
+    def _cached[Result](self, encode: Callable[..., Result], chunks: Sequence[tuple[Any, ...]]) -> list[Result]:
         """Gradient caching: keep only each chunk's output, and run it again, with the same randomness, in backward.
 
         Heads and the loss still see the whole batch, so every negative counts. Each chunk moves the running statistics

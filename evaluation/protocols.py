@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,7 +27,6 @@ from .masks import Masked, find_masked, subfolders, with_readable_masks
 from .pairs import LabelledPair, NoScore, embed_labelled, labelled_ids, read_thumbnails, separate
 from .segment import segment
 
-Example = TypeVar("Example", Masked, Annotated)
 Scorer = Callable[..., Result]  # takes an encoder, its data, the device, and the protocol's options
 TRAINING_SPLITS = [word for word, split in SPLIT_WORDS.items() if split == Split.TRAIN]
 VALIDATION_SPLITS = [
@@ -185,7 +184,7 @@ def _as_source(pictures: Sequence[Masked | Annotated]) -> Source:
     return Files(folder, folder, [str(picture.path.absolute()) for picture in pictures], [None] * len(pictures))
 
 
-def _whole_pictures(
+def _whole_pictures[Example: (Masked, Annotated)](
     scorer: Scorer,
     encoder: ImageEncoder,
     train: list[Example],

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,11 +17,10 @@ from ..pipelines.images.sources import Subset
 from ..pipelines.images.views import View
 from ..pipelines.order import Order
 
-Item = TypeVar("Item")
 WARMUP_SHARE = 0.05
 
 
-def fit(
+def fit[Item](
     optimiser: torch.optim.Optimizer, loss_of: Callable[[Item], Tensor], batches: Iterable[Item], steps: int, title: str
 ) -> None:
     """A short warmup to each group's rate, then a cosine."""

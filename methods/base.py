@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from ..pipelines.batch import Batch
 from .ops.precision import widened
 
 Part = nn.Module | nn.Parameter
-KindOfEncoder = TypeVar("KindOfEncoder", bound=Encoder)
 # A longer queue would often hold an image's own earlier key among its negatives.
 LONGEST_QUEUE_SHARE = 0.25
 
@@ -58,7 +57,7 @@ class Setup:
     def queue_length(self, wanted: int) -> int:
         return max(min(wanted, int(LONGEST_QUEUE_SHARE * self.samples)), 1)
 
-    def encoder_as(self, kind: type[KindOfEncoder]) -> KindOfEncoder:
+    def encoder_as[KindOfEncoder: Encoder](self, kind: type[KindOfEncoder]) -> KindOfEncoder:
         assert isinstance(self.encoder, kind)
         return self.encoder
 

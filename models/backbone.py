@@ -10,7 +10,6 @@ from typing_extensions import TypeVar
 
 from ..common.errors import UserError
 
-Network = TypeVar("Network", bound=nn.Module)
 Inputs = TypeVar("Inputs", default=Any)  # a tensor of images, `Sentences`, or a batch of graphs
 
 
@@ -34,7 +33,7 @@ def average_pool(feature_map: Tensor) -> Tensor:
     return feature_map.movedim(1, -1).flatten(1, -2).mean(1)
 
 
-def momentum_copy(network: Network) -> Network:
+def momentum_copy[Network: nn.Module](network: Network) -> Network:
     """An EMA copy: it gets no gradients, and is moved by `methods.ops.momentum_update`."""
     return copy.deepcopy(network).requires_grad_(False)
 

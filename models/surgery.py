@@ -2,15 +2,14 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import TypeVar
 
 import torch
 from torch import nn
 
-Layer = TypeVar("Layer", bound=nn.Module)
 
-
-def replace_layers(network: nn.Module, kind: type[Layer], replacement: Callable[[Layer], nn.Module]) -> None:
+def replace_layers[Layer: nn.Module](
+    network: nn.Module, kind: type[Layer], replacement: Callable[[Layer], nn.Module]
+) -> None:
     """Replace each outermost layer of this kind. One that is used in two places gets one replacement."""
     replace_once = cache(replacement)
 

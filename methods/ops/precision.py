@@ -3,14 +3,11 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 def widened(value: Any) -> Any:
@@ -18,7 +15,7 @@ def widened(value: Any) -> Any:
     return value.float() if narrow else value
 
 
-def full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def full_precision[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Run with autocast off, and with half-precision arguments raised to float32."""
 
     @wraps(function)

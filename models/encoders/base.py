@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,6 @@ CHECKPOINT_NAME = re.compile(r"step-\d{9,}\.safetensors")
 DOMAINS = ("images", "text", "graphs", "interactions")
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 
-Content = TypeVar("Content")
 Weights = tuple[dict[str, Tensor], dict[str, Any]]  # a state dict, and the encoder's description
 
 
@@ -59,7 +58,7 @@ def saved_steps(run: Path) -> list[Path]:
     return sorted(filter(is_checkpoint, run.glob("checkpoints/*")))
 
 
-def read_newest(paths: Sequence[Path], read: Callable[[Path], Content], quietly: bool = False) -> Content:
+def read_newest[Content](paths: Sequence[Path], read: Callable[[Path], Content], quietly: bool = False) -> Content:
     """Read the last of `paths` that is not damaged."""
     for path in reversed(paths[1:]):
         try:

@@ -1,7 +1,6 @@
 """The untrained network that a trained one is compared with."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -9,11 +8,10 @@ from numpy.typing import NDArray
 
 from .base import Encoder
 
-AnyEncoder = TypeVar("AnyEncoder", bound=Encoder)
 STATISTICS_SAMPLE = 1024
 
 
-def fitted_baseline(
+def fitted_baseline[AnyEncoder: Encoder](
     build: Callable[[], AnyEncoder],
     batches_of: Callable[[NDArray[np.int64]], Iterable[object]],
     samples: int,

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 from ...common.errors import UserError
 from ...common.progress import say
@@ -15,7 +14,6 @@ from .pixels import BadImage, PixelFormat
 from .sources import Source
 from .strays import mention_stray
 
-Result = TypeVar("Result")
 STAND_IN_TRIES = 64
 ALWAYS_TOLERATED = 3  # so that a small folder is not stopped by a file or two
 
@@ -36,7 +34,9 @@ class Reader:
         self._first_readable = 0  # every image before it is known to be bad
         self._lock = threading.Lock()
 
-    def use(self, image: int, work: Callable[[Picture], Result], data: bytes | None = None) -> tuple[int, Result]:
+    def use[Result](
+        self, image: int, work: Callable[[Picture], Result], data: bytes | None = None
+    ) -> tuple[int, Result]:
         """Run `work` on the image, or on its stand-in if either raises BadImage. Gives the id that served.
 
         A loader that has read the image's file itself passes its `data`.

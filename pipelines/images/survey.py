@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -21,7 +21,6 @@ from .sources import UNLABELLED, Source
 from .stored import Stored
 from .value_range import ValueRange, robust_bounds
 
-Item = TypeVar("Item")
 SAMPLE = 256
 THUMBNAIL = 128  # statistics are taken from about this many pixels a side
 
@@ -142,7 +141,7 @@ def survey(source: Source, workers: Workers | None = None) -> Survey:
     return _surveys[source]
 
 
-def _commonest(items: Iterable[Item]) -> Item:
+def _commonest[Item](items: Iterable[Item]) -> Item:
     return Counter(items).most_common(1)[0][0]
 
 

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Callable, Iterator, Sequence
-from typing import Generic, TypeVar
 
 import torch
 from PIL import Image
@@ -13,11 +12,10 @@ from torchvision.transforms import v2
 from .survey import Statistics
 from .views import View
 
-File = TypeVar("File")
 BLUR_SHARE = 0.1  # of the view's side that the kernel spans, as in SimCLR
 
 
-class Samples(Dataset[list[Tensor]], Generic[File]):
+class Samples[File](Dataset[list[Tensor]]):
     def __init__(self, files: Sequence[File], load: Callable[[File], list[Tensor]]) -> None:
         self.files = files
         self.load = load
@@ -29,7 +27,7 @@ class Samples(Dataset[list[Tensor]], Generic[File]):
         return self.load(self.files[index])
 
 
-def endless_batches(
+def endless_batches[File](
     samples: Samples[File], batch_size: int, workers: int, device: torch.device
 ) -> Iterator[list[Tensor]]:
     loader = DataLoader(

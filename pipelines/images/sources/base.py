@@ -9,7 +9,7 @@ from enum import IntEnum
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,6 @@ from ...randomness import sample_ids
 from ..pixels import BadImage
 from .labels import rename_classes
 
-Result = TypeVar("Result")
 PLAIN_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"),
     *(".pbm", ".pgm", ".ppm", ".pnm", ".jp2"),
@@ -142,7 +141,7 @@ class Source(ABC):
         if names:
             self.left_out = {**self.left_out, reason: [*self.left_out.get(reason, []), *names]}
 
-    def map(
+    def map[Result](
         self, work: Callable[[bytes], Result], ids: Iterable[int], workers: Workers
     ) -> Iterator[tuple[int, Result | BadImage]]:
         """Apply `work` to each file in parallel, and yield (id, its result or its fault) in order."""
@@ -162,10 +161,7 @@ class Source(ABC):
             yield from results
 
 
-Argument = TypeVar("Argument")
-
-
-def _next_task(entries: Iterator[tuple[int, Argument]]) -> list[tuple[int, Argument]]:
+def _next_task[Argument](entries: Iterator[tuple[int, Argument]]) -> list[tuple[int, Argument]]:
     """Large records, such as frames of video, go in smaller tasks."""
     task = []
     size = 0
@@ -177,7 +173,7 @@ def _next_task(entries: Iterator[tuple[int, Argument]]) -> list[tuple[int, Argum
     return task
 
 
-def _or_fault(work: Callable[[Argument], Result], argument: Argument) -> Result | BadImage:
+def _or_fault[Argument, Result](work: Callable[[Argument], Result], argument: Argument) -> Result | BadImage:
     try:
         return work(argument)
     except BadImage as fault:
