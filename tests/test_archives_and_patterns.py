@@ -30,9 +30,10 @@ def test_a_zip_keeps_its_splits_and_table_of_labels(tmp_path):
 
 
 def test_a_damaged_zip_never_gives_other_bytes(tmp_path):
-    files = {f"{number}.jpg": bytes([number]) * 50 for number in range(2)}
+    files = {f"{number}.jpg": bytes([number]) * 50 for number in range(3)}
+    methods = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_ZSTANDARD
     with zipfile.ZipFile(tmp_path / "set.zip", "w") as archive:
-        for method, (name, content) in zip((zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED), files.items(), strict=True):
+        for method, (name, content) in zip(methods, files.items(), strict=True):
             archive.writestr(name, content, method)
     whole = (tmp_path / "set.zip").read_bytes()
     faults = set()

@@ -3,6 +3,7 @@
 import io
 import os
 import tarfile
+from compression import zstd
 
 import numpy as np
 import pytest
@@ -67,6 +68,13 @@ def test_damage_is_refused_with_its_place(tmp_path, files):
             open_source(path)
 
 
+@pytest.mark.parametrize("name", ["0.tar.zst", "misnamed.tar"])
+def test_a_zstandard_tar_gives_its_images(tmp_path, files, name):
+    source = open_source(write_tar(tmp_path / name, files, "w:zst"))
+    assert source.sequential
+    assert [source.read(image) for image in range(12)] == [files[f"{number:02}.jpg"] for number in range(12)]
+
+
 def test_a_long_name_that_was_blanked_is_refused(tmp_path):
     name = "x" * 120 + ".jpg"
     with tarfile.open(tmp_path / "0.tar", "w", format=tarfile.GNU_FORMAT) as archive:
@@ -94,11 +102,13 @@ def mutated(whole, generator):
 def test_a_mutated_tar_gives_every_image_or_a_message(tmp_path, files):
     modes = {"0.tar": "w", "0.tar.gz": "w:gz", "0.tar.bz2": "w:bz2", "0.tar.xz": "w:xz"}
     wholes = {name: write_tar(tmp_path / name, files, mode).read_bytes() for name, mode in modes.items()}
+    with_checksum = {zstd.CompressionParameter.checksum_flag: 1}  # as the zstd program writes it
+    wholes["0.tar.zst"] = zstd.compress(wholes["0.tar"], options=with_checksum)
     clean = labelled(open_source(tmp_path / "0.tar"))
     refused = 0
     for seed in range(MUTATIONS):
         generator = np.random.default_rng(seed)
-        name = generator.choice(list(modes), p=[0.55, 0.25, 0.1, 0.1])
+        name = generator.choice(list(wholes), p=[0.5, 0.2, 0.1, 0.1, 0.1])
         (tmp_path / name).write_bytes(mutated(wholes[name], generator))
         try:
             source = open_source(tmp_path / name)

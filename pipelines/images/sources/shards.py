@@ -11,6 +11,7 @@ from ....common.errors import UserError
 from ....common.workers import Workers
 from .archives import REMOTE_THREADS, Archives
 from .base import Source, Split, combined_checksum, version_checksum
+from .compression import TAR_SUFFIXES
 from .cutting import cut, cut_records
 from .joined import Joined
 from .label_tables import apply_table_contents
@@ -20,7 +21,6 @@ from .parquets import PARQUET_SUFFIXES, Parquets
 from .reading import Reading
 from .skipped import leave_out_unread
 from .splits import named_split, words
-from .tars import TAR_SUFFIXES
 from .zips import ZIP_SUFFIXES
 
 ARCHIVE_SUFFIXES = TAR_SUFFIXES + ZIP_SUFFIXES

@@ -1,9 +1,7 @@
 """One tar file. A plain one is read in place, and a compressed one only in order."""
 
 import io
-import lzma
 import tarfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -12,14 +10,13 @@ from typing import IO, BinaryIO
 
 from ....common.byte_files import HEADER_BUFFER, STREAM_BUFFER, ByteFile
 from ....common.errors import UserError
+from .compression import COMPRESSED_MAGICS, DAMAGE_ERRORS
 from .labels import with_escaped_bytes
 from .reading import may_be_dicom, starts_as_dicom
 from .webdataset import Member, is_sidecar, stated_label
 
-TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-TAR_ERRORS = (tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError, OverflowError)
+TAR_ERRORS = (tarfile.TarError, OverflowError, *DAMAGE_ERRORS)
 END_MARK_BYTES = 2 * tarfile.BLOCKSIZE
-COMPRESSED_MAGICS = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
 USTAR_AT = 257
 
 

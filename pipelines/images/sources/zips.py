@@ -1,10 +1,8 @@
 """One zip file, read in place."""
 
 import io
-import lzma
 import struct
 import zipfile
-import zlib
 from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import BinaryIO
@@ -12,13 +10,13 @@ from typing import BinaryIO
 from ....common.byte_files import HEADER_BUFFER, ByteFile
 from ....common.errors import UserError
 from ..pixels import BadImage
+from .compression import DAMAGE_ERRORS, ZIP_METHODS
 from .reading import may_be_dicom, starts_as_dicom
 from .trees import in_folder_order
 from .webdataset import Member, is_sidecar, stated_label
 
 ZIP_SUFFIXES = (".zip",)
-ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, EOFError, OSError, ValueError)
-METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+ZIP_ERRORS = (zipfile.BadZipFile, *DAMAGE_ERRORS)
 LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra field, which follow it
 ENCRYPTED = 1  # a bit of the flags
 LARGEST_SIDECAR = 2**20  # a larger JSON file describes the whole set
@@ -40,7 +38,7 @@ class Zip:
                 self._entries = [entry for entry in archive.infolist() if not entry.filename.endswith("/")]
         except (*ZIP_ERRORS, NotImplementedError) as error:
             raise UnreadableZip(f"{file.path} is damaged or unreadable: {error}. Copy or download it again.") from error
-        if any(entry.flag_bits & ENCRYPTED or entry.compress_type not in METHODS for entry in self._entries):
+        if any(entry.flag_bits & ENCRYPTED or entry.compress_type not in ZIP_METHODS for entry in self._entries):
             raise UnreadableZip(f"{file.path} is encrypted, or compressed in a way that Python cannot read. Unpack it.")
 
     def members(self) -> list[Member]:
