@@ -15,7 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ...common.collectives import gather, own_rows, ranks
 from ...common.devices import to_device
 from ...common.errors import UserError
-from ...models.backbone import Network, momentum_copy
+from ...models.backbone import momentum_copy
 from ...models.norms import GroupedBatchNorm
 from ...models.surgery import replace_layers
 from ...pipelines.batch import Batch
@@ -31,7 +31,7 @@ def group_batch_norms(network: nn.Module, groups: int, batch_size: int) -> None:
         replace_layers(network, _BatchNorm, partial(GroupedBatchNorm, groups=groups, batch_size=batch_size))
 
 
-def key_encoder_for(query_encoder: Network) -> Network:
+def key_encoder_for[Network: nn.Module](query_encoder: Network) -> Network:
     """An EMA copy. It only ever normalises by its groups, so it spends no launches on running statistics."""
     key_encoder = momentum_copy(query_encoder)
     for layer in key_encoder.modules():

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from ...common.errors import UserError
 from .exif import jpeg_orientation
@@ -29,6 +30,7 @@ PILLOW_DEEP_TYPES = {"I": np.int32, "F": np.float32}
 DIRECT_DECODERS = {"PNG": "spng_decode", "WEBP": "webp_decode"}
 FEWEST_JPEG_ROWS = 64  # a block of 8 at the smallest scale, so that a part is decoded at the same scale as the whole
 FEWEST_SKIPPED_PIXELS = 6000  # decoding these takes about as long as stopping before them
+JPEG_MAGIC = b"\xff\xd8"
 PNG_DEPTH_AT = 24
 PNG_HAS_COLOUR = 2  # a bit of the byte after the depth
 TIFF_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -226,7 +228,14 @@ def _require_numbers(dtype: np.dtype[Any]) -> None:
         raise BadImage(f"its values are {dtype}, and not real numbers")
 
 
+class _PillowJpeg(JpegImageFile):
+    def _read_dpi_from_exif(self) -> None:
+        """Nothing needs the resolution, and Pillow 13.1 refuses a picture whose EXIF block is cut short in it."""
+
+
 def _pillow_open(data: bytes) -> Image.Image:
+    if data.startswith(JPEG_MAGIC):
+        return _PillowJpeg(io.BytesIO(data))
     if is_heif(data):
         return open_heif(data)
     return Image.open(io.BytesIO(data), formats=PILLOW_FORMATS)
@@ -234,12 +243,17 @@ def _pillow_open(data: bytes) -> Image.Image:
 
 def _orientation(image: Image.Image) -> int:
     # Asking a PNG for EXIF that its header lacks would decode the whole picture.
-    return image.getexif().get(ExifTags.Base.Orientation, 1) if "exif" in image.info else 1
+    if "exif" not in image.info:
+        return 1
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except (IndexError, SyntaxError, struct.error):  # a damaged EXIF block does not spoil the picture
+        return 1
 
 
 def _open_by_content(data: bytes) -> Picture:
     with suppress(ValueError, KeyError):  # what these readers decline goes to Pillow
-        if data.startswith(b"\xff\xd8"):
+        if data.startswith(JPEG_MAGIC):
             return Jpeg(data)
         if data.startswith((RAW_MAGIC, TYPED_RAW_MAGIC)):
             return Raw(data)

@@ -66,12 +66,15 @@ class ResidentLoader(Loader):
         """Put those of these images in the store that are not there yet."""
         waiting = deque(np.unique(images[self._layout[images, 0] == ABSENT]).tolist())
         while waiting and not self._overflowed:
-            workers = self.decoding_threads.current
-            started = time.perf_counter()
-            decoded = list(chain(*workers.run(lambda *_: self._decode_some(waiting), len(waiting))))
-            area = sum(pixels.size for _, _, pixels in decoded) // self.reader.format.channels
-            self.decoding_threads.record(workers, len(decoded), area, time.perf_counter() - started)
-            self._append(decoded)
+            self._append(self._decode_in_threads(waiting))
+
+    def _decode_in_threads(self, waiting: deque[int]) -> list[tuple[int, int, Pixels]]:
+        workers = self.decoding_threads.current
+        started = time.perf_counter()
+        decoded = list(chain(*workers.run(lambda *_: self._decode_some(waiting), len(waiting))))
+        area = sum(pixels.size for _, _, pixels in decoded) // self.reader.format.channels
+        self.decoding_threads.record(workers, len(decoded), area, time.perf_counter() - started)
+        return decoded
 
     def _decode_some(self, waiting: deque[int]) -> list[tuple[int, int, Pixels]]:
         """One thread's turn: each image that it took, the image that served, and the pixels."""
