@@ -23,6 +23,7 @@ from viewmill.engine.commands.options import show
 
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", LIGHTLY_DID_VERSION_CHECK="True")
 multiprocessing.set_start_method("fork", force=True)  # the peers' workers start soonest so, and may take closures
+vars(torch.jit).setdefault("script", lambda code: code)  # torch-geometric still calls it, on classes that are not timed
 CORES = len(os.sched_getaffinity(0))
 OURS = "viewmill"
 EPOCH_ENTRIES = 4000 * CORES  # at least, so that the workers of a DataLoader seldom drain

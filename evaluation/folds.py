@@ -53,7 +53,7 @@ def _svm(features: Array, distances: Array, labels: Array, penalties: tuple[floa
 
 def _logistic(features: Array, labels: Array, split: Split) -> float:
     train, test = split
-    model = OneVsRestClassifier(LogisticRegression(C=GCC_NODE_PENALTY, solver="newton-cholesky"))
+    model = OneVsRestClassifier(LogisticRegression(alpha=1 / GCC_NODE_PENALTY, solver="newton-cholesky"))
     return model.fit(features[train], labels[train]).score(features[test], labels[test])
 
 

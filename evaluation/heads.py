@@ -32,7 +32,7 @@ def fit_head(train: Labelled, classes: int, penalty: float) -> nn.Linear:
     features = F.normalize(train.features).cpu()
     mean = features.mean(0)
     scale = features.var(0, correction=0).mean().sqrt().clamp_min(1e-6)
-    model = LogisticRegression(C=1 / penalty, max_iter=ITERATIONS)
+    model = LogisticRegression(alpha=penalty, max_iter=ITERATIONS)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # by then, its predictions hardly change
         warnings.filterwarnings("ignore", "The number of unique classes")

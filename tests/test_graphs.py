@@ -90,7 +90,8 @@ def test_changing_edges_and_masking_attributes():
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("released", [False, True])
-def test_gin_and_its_gradients_equal_torch_geometrics(released):
+def test_gin_and_its_gradients_equal_torch_geometrics(monkeypatch, released):
+    monkeypatch.setattr(torch.jit, "script", lambda code: code, raising=False)  # which that library still calls
     from torch_geometric.nn import GINConv, global_add_pool
 
     graphs = edited(as_graphs(RANDOM), GraphEdits(released=released), Draw(0, DEVICE))

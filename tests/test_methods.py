@@ -5,6 +5,7 @@ import csv
 import json
 import math
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -335,10 +336,20 @@ def test_barlow_twins_and_vicreg_match_lightly():
         assert_close((ours, torch.autograd.grad(ours, views)), (theirs, torch.autograd.grad(theirs, views)))
 
 
+def unique_eigenvectors(matrices, eigh=torch.linalg.eigh):
+    """Their signs, and the basis for a repeated eigenvalue, would depend on the version of LAPACK."""
+    uneven = torch.arange(1, matrices.shape[-1] + 1).double().sqrt()
+    vectors = eigh(matrices.double() + 1e-3 * uneven.diag()).eigenvectors
+    signs = (uneven @ vectors).sign()
+    return SimpleNamespace(eigenvectors=(vectors * signs[:, None]).to(matrices.dtype))
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU draws other random numbers")
 @pytest.mark.parametrize("method", [*METHODS, *HELD_METHODS])
-def test_the_seeded_losses_are_unchanged(folder, held, tmp_path, method):
+def test_the_seeded_losses_are_unchanged(folder, held, tmp_path, monkeypatch, method):
     """A change to a method or its recipe must change the pinned losses on purpose."""
+    if method.startswith("gcc"):
+        monkeypatch.setattr(torch.linalg, "eigh", unique_eigenvectors)
     settings = {"steps": 5, "precision": "fp64", "monitor.every": 1}
     if method in METHODS:
         run = train(method, folder, tmp_path, **settings)

@@ -123,7 +123,7 @@ def test_the_search_in_cells_finds_close_pairs(monkeypatch):
 @pytest.mark.parametrize("seed", range(5))
 def test_alignment_recovers_a_crop(seed):
     whole = textured(seed, 200).convert("L")
-    left, top, right, bottom = np.random.default_rng(seed).integers(0, 20, 4)
+    left, top, right, bottom = np.random.default_rng(seed).integers(0, 20, 4).tolist()
     crop = whole.crop((left, top, 200 - right, 200 - bottom))
     first, second = (torch.tensor(np.array(each.resize((32, 32))))[None].float() for each in (crop, whole))
     alignment = Alignment.identity(1)

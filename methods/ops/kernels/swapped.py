@@ -29,8 +29,8 @@ def swapped_kernel(
         log_shares = tl.load(scores + row * width + columns, columns < width, other=0.0) * scale - log_sum
         targets = tl.zeros((BLOCK,), scale.dtype)
         for other in tl.static_range(GLOBALS):
-            wanted = (columns < width) & (view != other)
-            targets += tl.load(codes + (other * images + image) * width + columns, wanted, other=0.0)
+            if view != other:
+                targets += tl.load(codes + (other * images + image) * width + columns, columns < width, other=0.0)
         entropies -= targets * log_shares
         tl.store(gradient + row * width + columns, terms * tl.exp(log_shares) - targets, columns < width)
     tl.store(losses + row, tl.sum(entropies, 0))
