@@ -15,7 +15,7 @@ from .labels import with_escaped_bytes
 from .reading import may_be_dicom, starts_as_dicom
 from .webdataset import Member, is_sidecar, stated_label
 
-TAR_ERRORS = (tarfile.TarError, OverflowError, *DAMAGE_ERRORS)
+TAR_ERRORS: tuple[type[Exception], ...] = (tarfile.TarError, OverflowError, *DAMAGE_ERRORS)
 END_MARK_BYTES = 2 * tarfile.BLOCKSIZE
 USTAR_AT = 257
 

@@ -16,7 +16,7 @@ from .trees import in_folder_order
 from .webdataset import Member, is_sidecar, stated_label
 
 ZIP_SUFFIXES = (".zip",)
-ZIP_ERRORS = (zipfile.BadZipFile, *DAMAGE_ERRORS)
+ZIP_ERRORS: tuple[type[Exception], ...] = (zipfile.BadZipFile, NotImplementedError, *DAMAGE_ERRORS)
 LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra field, which follow it
 ENCRYPTED = 1  # a bit of the flags
 LARGEST_SIDECAR = 2**20  # a larger JSON file describes the whole set
@@ -36,7 +36,7 @@ class Zip:
         try:
             with zipfile.ZipFile(file.stream(HEADER_BUFFER)) as archive:
                 self._entries = [entry for entry in archive.infolist() if not entry.filename.endswith("/")]
-        except (*ZIP_ERRORS, NotImplementedError) as error:
+        except ZIP_ERRORS as error:
             raise UnreadableZip(f"{file.path} is damaged or unreadable: {error}. Copy or download it again.") from error
         if any(entry.flag_bits & ENCRYPTED or entry.compress_type not in ZIP_METHODS for entry in self._entries):
             raise UnreadableZip(f"{file.path} is encrypted, or compressed in a way that Python cannot read. Unpack it.")
