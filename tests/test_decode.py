@@ -113,7 +113,7 @@ def test_every_shared_odd_file_matches_pillow(real_data):
     for path in paths:
         image, pixels = Image.open(path), decoded(path.read_bytes(), RGB)
         if image.format in ("JPEG", "MPO"):
-            assert open_picture(path.read_bytes()).orientation == pillows_orientations(path.read_bytes()), path
+            assert open_picture(path.read_bytes()).orientation == image.getexif().get(0x0112, 1), path
         if image.mode in ("I;16", "I;16B", "F"):  # Pillow's RGB clips these
             assert np.corrcoef(np.asarray(image).ravel(), pixels[..., 0].ravel())[0, 1] > 0.99, path
             assert pixels.max() > 127, path

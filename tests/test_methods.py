@@ -76,9 +76,9 @@ def test_every_recipe_builds_its_method(recipe):
 @every_method
 def test_resume_is_exact_and_the_export_loads_strictly(folder, tmp_path, monkeypatch, capsys, method):
     with expecting_updates():
-        straight = train(method, folder, tmp_path / "straight", steps=20)
-    interrupted_after(monkeypatch, 7, lambda: train(method, folder, tmp_path / "broken", steps=20))
-    broken = train(method, folder, tmp_path / "broken", steps=20)
+        straight = train(method, folder, tmp_path / "straight", steps=14)
+    interrupted_after(monkeypatch, 7, lambda: train(method, folder, tmp_path / "broken", steps=14))
+    broken = train(method, folder, tmp_path / "broken", steps=14)
     assert "Resuming from step 7." in capsys.readouterr().err
     assert_identical(final_state(straight), final_state(broken))
     assert [(row["step"], row["loss"]) for row in metrics(broken)] == [

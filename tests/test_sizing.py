@@ -17,7 +17,7 @@ from support import CPU, QUICK, ROOT, interrupted_after, metrics, refusal, train
 from viewmill import api
 from viewmill.common import cgroups, memory
 from viewmill.common.memory import GIB
-from viewmill.engine import sizing
+from viewmill.engine import sizing, step_memory
 from viewmill.engine.cli import main
 from viewmill.engine.configure import load_config
 from viewmill.engine.recipes import recipe_names
@@ -82,9 +82,34 @@ def test_the_peak_is_not_that_of_the_process_that_started_the_run():
     assert 2**25 < own < GIB
 
 
+class SharedPasses:
+    """Most recipes make the same passes through the same network, and measuring one takes seconds."""
+
+    def __init__(self):
+        self.known = {}
+
+    def __contains__(self, key):
+        return repr(key) in self.known
+
+    def __getitem__(self, key):
+        return self.known[repr(key)]
+
+    def __setitem__(self, key, value):
+        self.known[repr(key)] = value
+
+
+class SharingMeter(step_memory._PassMeter):
+    shared = SharedPasses()
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._known = self.shared
+
+
 @pytest.mark.parametrize("recipe", [name for name in recipe_names() if "-cifar" in name or "-imagenet" in name])
 def test_every_recipe_has_a_plan_for_a_card_of_8_gb(monkeypatch, recipe):
     """On a data set of the recipe's own size. The passes are measured in float32, which doubles them."""
+    monkeypatch.setattr(step_memory, "_PassMeter", SharingMeter)
     spare(monkeypatch, 32)  # on the host
     config, method_class = load_config(recipe)
     room = int(memory.CARD_SHARE * (8e9 - 0.8e9))  # less CUDA's context and libraries

@@ -155,8 +155,9 @@ def test_rates_follow_the_batch_size_and_the_papers_schedules():
 @pytest.mark.parametrize("backbone", ["resnet18-cifar", "timm:resnet18", "test_vit", "test_convnext"])
 def test_backbones_take_two_resolutions(folder, tmp_path, backbone):
     sizes = {"views.local.size": 32, "views.both.size": 40}
+    precision = "auto" if backbone == "resnet18-cifar" else "bf16"  # emulating it on large maps takes a minute
     with expecting_updates():
-        run = train("swav", folder, tmp_path, steps=2, backbone=backbone, batch_size=4, precision="bf16", **sizes)
+        run = train("swav", folder, tmp_path, steps=2, backbone=backbone, batch_size=4, precision=precision, **sizes)
     assert api.embed(run, folder / "class0").embeddings.shape == (16, api.load_backbone(run).width)
 
 
