@@ -13,6 +13,8 @@ READY = f"{OURS}, ready-made views"
 GRAPHED = f"{OURS}, CUDA graph"
 LIGHTLY = "lightly"
 LIGHTLY_COMPILED = "lightly, compiled"
+ALBUMENTATIONS_COMPILED = "lightly, Albumentations, compiled"
+RESNET_PEERS = [LIGHTLY, LIGHTLY_COMPILED, ALBUMENTATIONS_COMPILED]
 QUEUE = "queue InfoNCE, 256x65536x128"
 SINKHORN = "Sinkhorn, 4096x3000"
 GRAPH_CASES = "views, graphcl", "views, gcc", "views, sgl", "training, graphcl on PROTEINS", "training, sgl"
@@ -59,12 +61,12 @@ def _groups(on_gpu: bool, scratch: Path) -> dict[str, list[Check]]:
     tests += ["--numprocesses", "auto", "--maxprocesses", "12"] if on_gpu else ["-k", "checkerboard"]
     # The other files are left out, as some import libraries that are not staged.
     tests += [str(file) for file in sorted(ROOT.glob("tests/test_*.py")) if re.search("device|cuda", file.read_text())]
-    loaders = "--quick", "--cases", "originals, 2x224", "--peers", "lightly"
+    loaders = "--quick", "--cases", "originals, 2x224", "--peers", "lightly", "albumentations"
     accuracy = "--cases", "cifar-200-epochs", "--out", str(scratch / "accuracy")
     return {
         "main-job": [benchmark("main-job", 240, "gpu_main_job", *tiny)],
-        "simclr-imagenet": training("simclr-imagenet", 180, OURS, LIGHTLY, READY, LIGHTLY_COMPILED),
-        "simclr-cifar": training("simclr-cifar", 120, OURS, LIGHTLY, LIGHTLY_COMPILED),
+        "simclr-imagenet": training("simclr-imagenet", 180, OURS, READY, *RESNET_PEERS),
+        "simclr-cifar": training("simclr-cifar", 120, OURS, *RESNET_PEERS),
         "dinov2-imagenet": [
             benchmark(f"dinov2-imagenet: {name}", 180, "vit_speed", "--cases", "loop", "--contenders", name)
             for name in (OURS, LIGHTLY, LIGHTLY_COMPILED)
@@ -72,7 +74,7 @@ def _groups(on_gpu: bool, scratch: Path) -> dict[str, list[Check]]:
         "tests": [Check("tests", tests, 180, needs_data=False)],
         "colour": [benchmark("colour", 60, "pipeline", "--cases", "colour chain", *quick)],
         "losses": [benchmark(case, 60, "losses", "--cases", case, *quick) for case in (QUEUE, SINKHORN)],
-        "swav-imagenet": training("swav-imagenet", 240, OURS, LIGHTLY, READY, LIGHTLY_COMPILED),
+        "swav-imagenet": training("swav-imagenet", 240, OURS, READY, *RESNET_PEERS),
         "pipeline": [benchmark("pipeline", 120, "pipeline", *loaders)],
         "cifar-200-epochs": [benchmark("cifar-200-epochs", 500, "accuracy", *accuracy, *quick)],
         "cuda-graph": training("simclr-cifar", 120, OURS, GRAPHED),
@@ -124,9 +126,9 @@ class Target(NamedTuple):
     kind: str = "target"  # only a target can be missed
 
 
-def _over_lightly(case: str, least: float) -> Target:
-    measure = partial(_training_ratio, case, OURS, [LIGHTLY, LIGHTLY_COMPILED])
-    return Target(f"{case}: {LIGHTLY}", f"{case}: times the faster of lightly's loops", measure, least)
+def _over_lightly(case: str, least: float, rivals: list[str] = RESNET_PEERS) -> Target:
+    measure = partial(_training_ratio, case, OURS, rivals)
+    return Target(f"{case}: {LIGHTLY}", f"{case}: times the fastest of lightly's loops", measure, least)
 
 
 def _resnet50_targets(case: str) -> list[Target]:
@@ -141,7 +143,7 @@ def _resnet50_targets(case: str) -> list[Target]:
 TARGETS = [
     *_resnet50_targets("simclr-imagenet"),
     *_resnet50_targets("swav-imagenet"),
-    _over_lightly("dinov2-imagenet", 2),
+    _over_lightly("dinov2-imagenet", 2, [LIGHTLY, LIGHTLY_COMPILED]),
     _over_lightly("simclr-cifar", 3),
     Target(
         f"simclr-cifar: {GRAPHED}",

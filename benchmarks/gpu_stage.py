@@ -55,7 +55,7 @@ PRESENT = [
 ]
 LEFT_OUT = ["imagecodecs"]  # large, and the checks read only JPEGs
 PEERS = ["lightly"]  # without its dependencies, which serve its command line and its cloud service
-PEERS_WITH_DEPENDENCIES = ["albumentations"]
+WHOLE_PEERS = ["albumentations"]
 NVIMAGECODEC = ["nvidia-nvimgcodec-cu13", "nvidia-nvjpeg"]
 PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in (28, 27, 17)] + ["manylinux2014_x86_64"]
 SAMPLES = {"photos.tar": 3, "cifar10.tar.gz": 1}  # one file in this many
@@ -117,7 +117,7 @@ def main() -> None:
     for wheel in stage.glob("*/*.whl"):  # two versions of a library would stop the installation
         wheel.unlink()
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    download_missing(project["dependencies"] + PEERS_WITH_DEPENDENCIES, stage / "wheels")
+    download_missing(project["dependencies"] + WHOLE_PEERS, stage / "wheels")
     download(PEERS, stage / "wheels")
     download(NVIMAGECODEC, stage / "nvimagecodec")
 

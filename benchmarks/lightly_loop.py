@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 import harness
 import peers
-from gpu_plan import LIGHTLY, LIGHTLY_COMPILED
+from gpu_plan import ALBUMENTATIONS_COMPILED, LIGHTLY, LIGHTLY_COMPILED
 from harness import CORES, Tick
 from viewmill.engine.launch import DTYPES, choose_precision
 from viewmill.engine.optimisers import Schedule, build_optimiser
@@ -134,7 +134,7 @@ LOOPS = {
     LIGHTLY: Loop(peers.open_rgb, lightly_view),
     LIGHTLY_COMPILED: Loop(peers.open_rgb, lightly_view, compiled=True),
     "lightly, Albumentations": Loop(open_array, albumentations_view),
-    "lightly, Albumentations, compiled": Loop(open_array, albumentations_view, compiled=True),
+    ALBUMENTATIONS_COMPILED: Loop(open_array, albumentations_view, compiled=True),
 }
 EAGER_LOOPS = [name for name, loop in LOOPS.items() if not loop.compiled]
 

@@ -52,9 +52,9 @@ def open_rgb(file: str) -> Image.Image:
 def decode_rgb(data: bytes, side: float, fast: bool = True) -> Any:
     """As ours does, a JPEG shrinks in its decoder while it keeps this `side`. `fast` gives up a little quality."""
     if not data.startswith(b"\xff\xd8"):
-        import cv2
+        import imagecodecs
 
-        return cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
+        return (imagecodecs.spng_decode if data.startswith(b"\x89PNG") else imagecodecs.webp_decode)(data)
     height, width, _, _ = simplejpeg.decode_jpeg_header(data)
     factor = max(each for each in (1, 2, 4, 8) if each == 1 or min(height, width) >= each * side)
     least = {"min_height": math.ceil(height / factor), "min_width": math.ceil(width / factor)}
