@@ -18,6 +18,7 @@ RESNET_PEERS = [LIGHTLY, LIGHTLY_COMPILED, ALBUMENTATIONS_COMPILED]
 QUEUE = "queue InfoNCE, 256x65536x128"
 SINKHORN = "Sinkhorn, 4096x3000"
 GRAPH_CASES = "views, graphcl", "views, gcc", "views, sgl", "training, graphcl on PROTEINS", "training, sgl"
+GPU_TEST = re.compile(r"mark\.(cuda|kernels)|def \w+\([^)]*device")  # marked, or given a device by a fixture
 Results = dict[str, dict[str, Any]]  # by the check's name
 
 
@@ -60,7 +61,7 @@ def _groups(on_gpu: bool, scratch: Path) -> dict[str, list[Check]]:
     tests = ["-m", "pytest", "-v", "--tb=short", "--continue-on-collection-errors", "-m", "kernels or cuda"]
     tests += ["--numprocesses", "auto", "--maxprocesses", "12"] if on_gpu else ["-k", "checkerboard"]
     # The other files are left out, as some import libraries that are not staged.
-    tests += [str(file) for file in sorted(ROOT.glob("tests/test_*.py")) if re.search("device|cuda", file.read_text())]
+    tests += [str(file) for file in sorted(ROOT.glob("tests/test_*.py")) if GPU_TEST.search(file.read_text())]
     loaders = "--quick", "--cases", "originals, 2x224", "--peers", "lightly", "albumentations"
     accuracy = "--cases", "cifar-200-epochs", "--out", str(scratch / "accuracy")
     return {

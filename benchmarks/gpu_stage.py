@@ -27,6 +27,7 @@ PRESENT = [
     "h5py",
     "huggingface-hub",
     "jinja2",
+    "lightning-utilities",
     "matplotlib",
     "numba",
     "numpy",
