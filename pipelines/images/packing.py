@@ -14,7 +14,7 @@ from ...common.files import refuse_existing, work_path
 from ...common.progress import say
 from ...common.workers import Workers
 from ..randomness import sample_ids
-from .decode import Jpeg, encode_raw, open_picture
+from .decode import JPEG_MAGIC, Jpeg, encode_raw, open_picture
 from .pack_writer import Layout, Record, write_records
 from .pixels import RGB, BadImage, PixelFormat
 from .shrink import shrunk
@@ -56,7 +56,7 @@ class Conversion:
             return Record(data, height, width)
 
         # A picture that is neither shrunk nor a JPEG already stays exact.
-        may_lose = not self.raw and (self.jpeg or reduction > 1 or data.startswith(b"\xff\xd8"))
+        may_lose = not self.raw and (self.jpeg or reduction > 1 or data.startswith(JPEG_MAGIC))
         as_jpeg = may_lose and max(height, width) <= LONGEST_JPEG_SIDE
         stored = shrunk(picture, height, width)
         if beton:
